@@ -1,0 +1,1 @@
+//! Plans replicas and schedules their batches.

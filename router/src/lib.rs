@@ -1,0 +1,1 @@
+//! Turns OpenAI and gRPC requests into tokens, and tokens back into text.
