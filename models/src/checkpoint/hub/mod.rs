@@ -1,0 +1,152 @@
+//! Fetches one commit of a model from the Hugging Face Hub into the standard cache.
+
+mod cache;
+mod download;
+mod remote;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use indicatif::{MultiProgress, ProgressDrawTarget};
+pub(super) use settings::Settings;
+
+use self::cache::Cache;
+use self::remote::{Failure, Remote, RemoteFile};
+use super::{CONFIG, Checkpoint, Files, generation, tokenizer, weights};
+use crate::{Error, Result};
+
+const FILES_AT_ONCE: usize = 8;
+const RETRIES: u32 = 2;
+
+/// `owner/name`, or a bare name as the oldest models have.
+pub(super) fn is_model_name(text: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
+    };
+    text.split('/').count() <= 2 && text.split('/').all(is_part)
+}
+
+pub(super) fn cached(settings: &Settings, model: &str, revision: &str) -> Result<Checkpoint> {
+    let cache = Cache::new(&settings.cache, model);
+    let commit = cache.commit(revision).filter(|commit| cache.snapshot(commit).join(CONFIG).exists());
+    let commit = commit.ok_or_else(|| {
+        let place = settings.cache.display();
+        Error::unavailable(model, format!("revision {revision:?} is not in the cache at {place}"))
+    })?;
+    Ok(Checkpoint { name: model.to_owned(), folder: cache.snapshot(&commit), commit })
+}
+
+pub(super) async fn fetch(settings: &Settings, model: &str, revision: &str, files: Files) -> Result<Checkpoint> {
+    if !weights::is_inside(revision) {
+        return Err(Error::unavailable(model, format!("{revision:?} is not the name of a branch, tag or commit")));
+    }
+    let from_cache = cached(settings, model, revision).and_then(|checkpoint| checkpoint.checked(files));
+    if settings.offline {
+        return from_cache.map_err(|error| error.with_note("HF_HUB_OFFLINE is set, so nothing was downloaded"));
+    }
+    let remote = Remote::new(settings, model)?;
+    // With a copy to fall back on, a dead network is not worth waiting for.
+    let retries = if from_cache.is_ok() { 0 } else { RETRIES };
+    let config = find(&remote, revision, CONFIG, retries).await.and_then(|config| {
+        let problem = format!(
+            "there is no such folder, and the Hub has no {CONFIG} for it at revision {revision:?}; check the name, \
+             and that the model is in the Hugging Face format"
+        );
+        config.ok_or_else(|| Error::unavailable(model, problem))
+    });
+    let commit = match (config, from_cache) {
+        (Ok(config), _) => config.commit,
+        (Err(error), Ok(checkpoint)) => {
+            tracing::warn!(commit = checkpoint.commit, "using the cached copy: {error}");
+            return Ok(checkpoint);
+        }
+        (Err(error), Err(_)) => return Err(error),
+    };
+
+    let cache = Cache::new(&settings.cache, model);
+    let target = if settings.show_progress { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+    let checkpoint = Checkpoint { name: model.to_owned(), folder: cache.snapshot(&commit), commit };
+    let fetch = Fetch { remote, cache, checkpoint, bars: MultiProgress::with_draw_target(target) };
+    fetch.metadata().await?;
+    if files == Files::WithWeights {
+        fetch.weights().await?;
+    }
+    let checkpoint = fetch.checkpoint.checked(files)?;
+    // Last, so that an interrupted update leaves the revision at a commit that is whole.
+    fetch.cache.remember(revision, &checkpoint.commit)?;
+    Ok(checkpoint)
+}
+
+async fn find(remote: &Remote<'_>, revision: &str, name: &str, retries: u32) -> Result<Option<RemoteFile>> {
+    let mut failures = 0;
+    loop {
+        match remote.find(revision, name).await {
+            Err(Failure::Passing(_)) if failures < retries => {
+                tokio::time::sleep(remote.settings.retry_delay * (1 << failures)).await;
+                failures += 1;
+            }
+            outcome => return outcome.map_err(|failure| remote.give_up(name, failure)),
+        }
+    }
+}
+
+struct Fetch<'a> {
+    remote: Remote<'a>,
+    cache: Cache,
+    checkpoint: Checkpoint,
+    bars: MultiProgress,
+}
+
+impl Fetch<'_> {
+    /// A model that we cannot run is refused here, before its weights are downloaded.
+    async fn metadata(&self) -> Result<()> {
+        self.get_all([CONFIG]).await?;
+        self.checkpoint.architecture()?;
+        let missing = self.get_all(tokenizer::FILES.into_iter().chain([generation::GENERATION_CONFIG])).await?;
+        if missing.contains(&tokenizer::TOKENIZER) {
+            self.get_all(tokenizer::OTHER_FORMATS).await?;
+            self.checkpoint.tokenizer_json()?;
+        }
+        Ok(())
+    }
+
+    async fn weights(&self) -> Result<()> {
+        let fail = |problem: String| Err(Error::unavailable(self.remote.model, problem));
+        if self.get(weights::SINGLE_FILE).await? {
+            return Ok(());
+        }
+        self.get(weights::INDEX).await?;
+        let Some(shards) = self.checkpoint.indexed_files()? else {
+            for pickle in weights::PICKLES {
+                if find(&self.remote, &self.checkpoint.commit, pickle, RETRIES).await?.is_some() {
+                    return fail(format!("it has {pickle}: {}", weights::PICKLE_CURE));
+                }
+            }
+            let (single, index) = (weights::SINGLE_FILE, weights::INDEX);
+            return fail(format!("it has neither {single} nor {index}; use a model with safetensors weights"));
+        };
+        match self.get_all(shards.iter().map(String::as_str)).await?.first() {
+            Some(shard) => fail(format!("{} lists {shard}, which the Hub lacks; try another revision", weights::INDEX)),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the names that the Hub does not have.
+    async fn get_all<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Result<Vec<&'n str>> {
+        let downloads: Vec<_> =
+            names.into_iter().map(|name| async move { Ok((!self.get(name).await?).then_some(name)) }).collect();
+        let missing: Vec<_> = stream::iter(downloads).buffer_unordered(FILES_AT_ONCE).try_collect().await?;
+        Ok(missing.into_iter().flatten().collect())
+    }
+
+    /// Returns whether the Hub has the file.
+    async fn get(&self, name: &str) -> Result<bool> {
+        let commit = &self.checkpoint.commit;
+        let Some(file) = find(&self.remote, commit, name, RETRIES).await? else { return Ok(false) };
+        let file = RemoteFile { commit: commit.clone(), ..file };
+        download::download(&self.remote, &self.cache, &file, &self.bars).await?;
+        Ok(true)
+    }
+}

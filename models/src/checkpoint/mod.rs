@@ -1,0 +1,112 @@
+//! A model's files on this machine: a folder, or one commit in the Hugging Face cache.
+
+mod generation;
+mod hub;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+mod weights;
+
+use std::path::{Path, PathBuf};
+
+pub use generation::SamplingDefaults;
+pub use tokenizer::{AddedToken, TokenizerConfig};
+
+use crate::json::Document;
+use crate::{Architecture, Error, Result, families};
+
+const CONFIG: &str = "config.json";
+
+/// Which of a checkpoint's files are needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Files {
+    /// Configs, tokenizer and chat templates.
+    Metadata,
+    WithWeights,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint {
+    name: String,
+    commit: String,
+    folder: PathBuf,
+}
+
+impl Checkpoint {
+    /// Finds a folder or a model on the Hub, downloads what is missing, and checks that we can run it.
+    pub async fn fetch(model: &str, revision: Option<&str>, files: Files) -> Result<Self> {
+        let revision = revision.filter(|revision| !revision.is_empty());
+        if !expand_home(model).exists() && hub::is_model_name(model) {
+            return hub::fetch(&hub::Settings::from_environment(), model, revision.unwrap_or("main"), files).await;
+        }
+        let checkpoint = Self::in_folder(model)?;
+        if let Some(revision) = revision {
+            let problem = format!("it is a folder, which has no revision {revision:?}; leave out --revision");
+            return Err(Error::unavailable(model, problem));
+        }
+        checkpoint.checked(files)
+    }
+
+    /// Opens what [`Self::fetch`] left on this machine, by its [`Self::name`] and [`Self::commit`]. It uses no network.
+    pub fn open(model: &str, commit: &str) -> Result<Self> {
+        if commit.is_empty() {
+            Self::in_folder(model)
+        } else {
+            hub::cached(&hub::Settings::from_environment(), model, commit)
+        }
+    }
+
+    /// The Hub name, or the folder's absolute path.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Empty for a folder.
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn architecture(&self) -> Result<Architecture> {
+        families::read(&self.config()?.fields())
+    }
+
+    fn in_folder(model: &str) -> Result<Self> {
+        let path = expand_home(model);
+        let problem = match path.metadata() {
+            Ok(metadata) if metadata.is_dir() => {
+                let folder = path.canonicalize().map_err(|error| Error::unreadable(&path, &error))?;
+                return Ok(Self { name: folder.to_string_lossy().into_owned(), commit: String::new(), folder });
+            }
+            Ok(_) => format!("it is a file; name the folder that holds {CONFIG} and the safetensors files"),
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => format!("cannot be read: {error}"),
+            Err(_) => "there is no such folder, and it is not a Hub name of the form owner/name".to_owned(),
+        };
+        Err(Error::unavailable(model, problem))
+    }
+
+    fn checked(self, files: Files) -> Result<Self> {
+        self.architecture()?;
+        if files == Files::WithWeights {
+            self.weight_files()?;
+        }
+        Ok(self)
+    }
+
+    fn config(&self) -> Result<Document> {
+        let path = self.folder.join(CONFIG);
+        let cure = "is missing; name a folder that holds a checkpoint in the Hugging Face format";
+        Document::read(&path)?.ok_or_else(|| Error::file(&path, cure))
+    }
+}
+
+/// No shell expands `~` in a variable that comes from a unit file or a manifest.
+fn expand_home(path: &str) -> PathBuf {
+    match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => PathBuf::from(path),
+    }
+}
