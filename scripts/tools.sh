@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# Sourced by the test and CI scripts. Installs Python and grpcurl from conda-forge into the user's cache, once, and
+# puts them first on PATH. It needs no root, and no Python or conda client beforehand.
+
+scripts_folder=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+conda_packages=(python=3.12 pip grpcurl=1.9)
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/flotilla/tools-$(echo "${conda_packages[*]}" | cksum | cut -d' ' -f1)
+
+# Unpacks Debian's pip, and whatever it needs that is not installed, into the folder $1 and makes it usable.
+unpack_debian_pip() {
+    command -v apt-get >/dev/null || {
+        echo "error: the test tools need micromamba, or Python 3 with pip; install either and run this again" >&2
+        exit 1
+    }
+    mkdir -p "$1"/{lists,archives}/partial
+    local apt=(apt-get -qq -o Debug::NoLocking=1 -o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1") package
+    "${apt[@]}" update
+    "${apt[@]}" install --download-only --reinstall --no-install-recommends python3-pip
+    for package in "$1"/archives/*.deb; do
+        dpkg-deb --extract "$package" "$1/root"
+    done
+    local libraries
+    libraries=$1/root/usr/lib/$(uname -m)-linux-gnu:$1/root/lib/$(uname -m)-linux-gnu
+    export PATH=$1/root/usr/bin:/usr/bin:$PATH PYTHONPATH=$1/root/usr/lib/python3/dist-packages
+    export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+}
+
+# In a subshell, because it borrows a Python that the tests must not see.
+create_tools_without_micromamba() (
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    python3 -m pip --version >/dev/null 2>&1 || unpack_debian_pip "$scratch"
+    python3 -m pip install --quiet --target "$scratch/rattler" 'py-rattler>=0.20'
+    PYTHONPATH=$scratch/rattler python3 "$scripts_folder/create_environment.py" "$tools" "${conda_packages[@]}"
+)
+
+# Installs PyPI packages beside the tools. It asks no registry if they are there.
+install_python_packages() {
+    "$tools/bin/python3" -m pip install --quiet --disable-pip-version-check --root-user-action ignore "$@"
+}
+
+if [ ! -e "$tools/complete" ]; then
+    echo "Installing Python and grpcurl into $tools" >&2
+    rm -rf "$tools"
+    if command -v micromamba >/dev/null; then
+        micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge "${conda_packages[@]}"
+    else
+        create_tools_without_micromamba
+    fi
+    touch "$tools/complete"
+fi
+export PATH=$tools/bin:$PATH

@@ -1,0 +1,156 @@
+//! What `transformers` computes for the fixtures. `fixtures/README.md` has the schema.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use crate::{Choice, TOLERANCE, merged, serve};
+
+/// The real model with recorded answers.
+pub const SMOLLM2: &str = "SmolLM2-135M-Instruct";
+
+/// `FLOTILLA_FIXTURES` lets a test binary run away from where it was built.
+pub(crate) fn fixtures() -> PathBuf {
+    env::var_os("FLOTILLA_FIXTURES").map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"), Into::into)
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> T {
+    let bytes = fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+    serde_json::from_slice(&bytes).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
+#[derive(Deserialize)]
+pub struct Reference {
+    pub name: String,
+    /// Where a real model's weights are, with `revision`.
+    repository: Option<String>,
+    revision: Option<String>,
+    pub eos_ids: Vec<u32>,
+    pub cases: Vec<Case>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Case {
+    pub name: String,
+    pub messages: Option<Value>,
+    pub prompt_text: Option<String>,
+    pub prompt_ids: Vec<u32>,
+    pub prompt_logprobs: Vec<Option<f64>>,
+    pub greedy: Vec<Step>,
+    pub greedy_text: String,
+    pub eos_index: Option<usize>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Step {
+    pub id: u32,
+    pub logprob: f64,
+    pub margin: f64,
+    pub top_ids: Vec<u32>,
+    pub top_logprobs: Vec<f64>,
+}
+
+/// The logprob errors of `transformers` in bfloat16 against itself in float32.
+#[derive(Deserialize)]
+pub struct Bf16Figures {
+    pub median: f64,
+    pub max: f64,
+}
+
+impl Reference {
+    /// The answers for a tiny fixture or a real model.
+    pub fn of(name: &str) -> Self {
+        let tiny = fixtures().join("checkpoints").join(name).join("expected.json");
+        let reference: Self =
+            read_json(&if tiny.exists() { tiny } else { fixtures().join(format!("real/{name}.json")) });
+        assert!(!reference.cases.is_empty());
+        reference
+    }
+
+    pub fn case(&self, name: &str) -> Case {
+        self.cases.iter().find(|case| case.name == name).unwrap_or_else(|| panic!("no case {name}")).clone()
+    }
+
+    /// The command that serves a real model by its Hub name.
+    pub fn serve_from_hub(&self, flags: &str) -> Command {
+        serve(self.repository.as_ref().unwrap(), &format!("--revision {} {flags}", self.revision.as_ref().unwrap()))
+    }
+
+    pub fn bf16_figures(&self) -> Bf16Figures {
+        let mut reports: Value = read_json(&fixtures().join("self_check.json"));
+        serde_json::from_value(reports[&self.name]["bfloat16"].take()).unwrap()
+    }
+}
+
+impl Case {
+    pub fn greedy_ids(&self) -> Vec<u32> {
+        self.greedy.iter().map(|step| step.id).collect()
+    }
+
+    fn request(&self, input: Value, changes: Value) -> Value {
+        let options = json!({
+            "max_tokens": self.greedy.len(),
+            "temperature": 0,
+            "ignore_eos": true,
+            "skip_special_tokens": false,
+            "return_token_ids": true,
+            "return_tokens_as_token_ids": true,
+        });
+        merged(merged(options, input), changes)
+    }
+
+    /// The completion request that reproduces this case, with `changes` applied.
+    pub fn completion(&self, changes: Value) -> Value {
+        self.request(json!({"prompt": self.prompt_ids, "logprobs": 5}), changes)
+    }
+
+    /// The same as a chat request.
+    pub fn chat(&self, changes: Value) -> Value {
+        let messages = self.messages.as_ref().expect("a chat case");
+        self.request(json!({"messages": messages, "logprobs": true, "top_logprobs": 5}), changes)
+    }
+
+    /// Asserts the recorded tokens, text and logprobs. `how` says how the answer was made.
+    #[track_caller]
+    pub fn check(&self, choice: &Choice, how: &str) {
+        let context = format!("{}, {how}", self.name);
+        assert_eq!(choice.prompt_ids, self.prompt_ids, "{context}: the prompt");
+        assert_eq!(choice.ids, self.greedy_ids(), "{context}");
+        assert_eq!(choice.text, self.greedy_text, "{context}");
+        assert_eq!(choice.finish_reason, "length", "{context}");
+        assert_eq!(choice.logprobs.len(), self.greedy.len(), "{context}");
+        for (position, (found, step)) in choice.logprobs.iter().zip(&self.greedy).enumerate() {
+            let context = format!("{context}, token {position}: {found:?}");
+            assert_close(found.logprob, step.logprob, &context);
+            assert_eq!(found.top.len(), step.top_ids.len(), "{context}");
+            let last = found.top.last().unwrap().1;
+            for (&id, &logprob) in step.top_ids.iter().zip(&step.top_logprobs) {
+                // A tie for the last place may go to a token that was not recorded.
+                assert_close(found.of(id).unwrap_or(last), logprob, &context);
+            }
+        }
+    }
+
+    /// Asserts the recorded logprobs of the prompt, for a request with `prompt_logprobs`.
+    #[track_caller]
+    pub fn check_prompt_logprobs(&self, choice: &Choice, how: &str) {
+        assert_eq!(choice.prompt_logprobs.len(), self.prompt_ids.len(), "{}, {how}", self.name);
+        for (position, found) in choice.prompt_logprobs.iter().enumerate() {
+            let context = format!("{}, {how}, prompt token {position}: {found}", self.name);
+            let logprob = found[self.prompt_ids[position].to_string()]["logprob"].as_f64();
+            match self.prompt_logprobs[position] {
+                Some(recorded) => assert_close(logprob.unwrap_or(f64::NAN), recorded, &context),
+                None => assert!(found.is_null(), "{context}"),
+            }
+        }
+    }
+}
+
+#[track_caller]
+fn assert_close(found: f64, recorded: f64, context: &str) {
+    assert!((found - recorded).abs() <= TOLERANCE, "logprob {found}, recorded {recorded}; {context}");
+}

@@ -1,0 +1,151 @@
+//! The recorded answers, in float32, under every layout and every way of scheduling them.
+
+use flotilla_tests::{Case, Reference, SMOLLM2, Server, merged};
+use futures::future::join_all;
+use serde_json::json;
+
+const PAGE_TOKENS: usize = 16;
+
+for_each_fixture!(one_worker: check_layout("", 1));
+for_each_fixture!(pp3: check_layout("--pp 3", 3));
+for_each_fixture!(tp2: check_layout("--tp 2", 2));
+for_each_fixture!(tp3: check_layout("--tp 3", 3));
+for_each_fixture!(tp4: check_layout("--tp 4", 4));
+for_each_fixture!(tp2_pp2: check_layout("--tp 2 --pp 2", 4));
+
+async fn check_layout(fixture: &str, layout: &str, workers: usize) {
+    let cases = Reference::of(fixture).cases;
+
+    let server = Server::of(fixture, layout).await;
+    assert_eq!(server.workers.len(), workers);
+    alone(&server, &cases).await;
+    from_the_prefix_cache(&server, &cases).await;
+    in_a_crowd(&server, &cases, "in a crowd").await;
+    server.await_idle().await;
+    drop(server);
+
+    // The pool holds the longest case and little else.
+    let pages = cases.iter().map(pages_of).max().unwrap() + 2;
+    let flags = format!("{layout} --max-num-batched-tokens 16 --max-num-seqs 16 --kv-pages {pages}");
+    let server = Server::of(fixture, &flags).await;
+    in_a_crowd(&server, &cases, "in 16-token chunks").await;
+    after_preemption(&server, &cases, pages).await;
+    server.await_idle().await;
+}
+
+fn pages_of(case: &Case) -> usize {
+    (case.prompt_ids.len() + case.greedy.len()).div_ceil(PAGE_TOKENS)
+}
+
+async fn alone(server: &Server, cases: &[Case]) {
+    for case in cases {
+        let choice = server.choice(case.completion(json!({"cache_salt": case.name}))).await;
+        assert_eq!(choice.cached_tokens(), 0, "{}", case.name);
+        case.check(&choice, "alone");
+    }
+}
+
+/// Follows [`alone`].
+async fn from_the_prefix_cache(server: &Server, cases: &[Case]) {
+    join_all(cases.iter().map(async |case| {
+        let choice = server.choice(case.completion(json!({"cache_salt": case.name}))).await;
+        // Whole pages, short of the last token, which is run for its logits.
+        assert_eq!(choice.cached_tokens(), (case.prompt_ids.len() - 1) / PAGE_TOKENS * PAGE_TOKENS, "{}", case.name);
+        case.check(&choice, "from the prefix cache");
+    }))
+    .await;
+}
+
+/// All cases at once, whole and streamed, with their prompts scored, beside a request that samples.
+async fn in_a_crowd(server: &Server, cases: &[Case], how: &str) {
+    let recorded = join_all(cases.iter().map(async |case| {
+        let (scored, streamed) = (json!({"prompt_logprobs": 1}), json!({"stream": true, "cache_salt": how}));
+        let requests = match case.messages {
+            Some(_) => [case.chat(scored), case.chat(streamed)],
+            None => [case.completion(scored), case.completion(streamed)],
+        };
+        let choices = join_all(requests.map(|request| server.choice(request))).await;
+        choices.iter().for_each(|choice| case.check(choice, how));
+        case.check_prompt_logprobs(&choices[0], how);
+    }));
+    let stranger = json!({"prompt": "The ferry", "n": 2, "max_tokens": 20, "top_p": 0.9, "repetition_penalty": 1.3});
+    tokio::join!(recorded, server.choices(stranger));
+}
+
+/// Copies of a case that just fit when they start, and cannot all finish. One request, so that they arrive together.
+async fn after_preemption(server: &Server, cases: &[Case], pages: usize) {
+    let mut by_length: Vec<&Case> = cases.iter().collect();
+    by_length.sort_by_key(|case| case.prompt_ids.len());
+    let (shortest, others) = by_length.split_first().unwrap();
+    let mut batch = vec![*shortest; pages / pages_of(shortest) + 2];
+    batch.extend(others);
+
+    let before = server.metric("flotilla_preemptions_total").await;
+    let prompts: Vec<_> = batch.iter().map(|case| &case.prompt_ids).collect();
+    let changes = json!({"prompt": prompts, "prompt_logprobs": 0, "cache_salt": "preemption"});
+    let choices = server.choices(shortest.completion(changes)).await;
+    assert!(server.metric("flotilla_preemptions_total").await > before, "nothing was preempted");
+    assert_eq!(choices.len(), batch.len());
+    for (case, choice) in batch.iter().zip(&choices) {
+        case.check(choice, "under preemption");
+        case.check_prompt_logprobs(choice, "under preemption");
+    }
+}
+
+#[tokio::test]
+async fn a_prompt_that_continues_an_answer_reuses_its_pages() {
+    let mut case = Reference::of("mistral").case("tokens_70");
+    let server = Server::of("mistral", "").await;
+    server.choice(case.completion(json!({}))).await;
+
+    let answered = case.greedy.drain(..20).map(|step| step.id);
+    case.prompt_ids.extend(answered);
+    let choice = server.choice(case.completion(json!({}))).await;
+    assert_eq!((choice.cached_tokens(), &choice.ids), (80, &case.greedy_ids()));
+
+    let salted = server.choice(case.completion(json!({"cache_salt": "another tenant"}))).await;
+    assert_eq!((salted.cached_tokens(), &salted.ids), (0, &case.greedy_ids()));
+}
+
+#[tokio::test]
+async fn the_prefix_cache_can_be_turned_off() {
+    let case = Reference::of("llama").case("tokens_70");
+    let server = Server::of("llama", "--no-enable-prefix-caching").await;
+    for _ in 0..2 {
+        let choice = server.choice(case.completion(json!({}))).await;
+        assert_eq!(choice.cached_tokens(), 0);
+        case.check(&choice, "with no prefix cache");
+    }
+}
+
+#[tokio::test]
+async fn two_replicas_answer_alike() {
+    let server = Server::of("qwen3", "--dp 2 --tp 2").await;
+    assert_eq!(server.workers.len(), 4);
+    in_a_crowd(&server, &Reference::of("qwen3").cases, "on two replicas").await;
+}
+
+#[tokio::test]
+async fn smollm2_from_the_hub_gives_its_recorded_answers() {
+    let reference = Reference::of(SMOLLM2);
+    let server = Server::launch(&mut reference.serve_from_hub("--threads 2")).await;
+    join_all(reference.cases.iter().map(async |case| {
+        // A real model has near-ties, where either token is right. Past one, keep to the recorded path.
+        let is_tied = |step: &flotilla_tests::Step| step.margin < 2.0 * flotilla_tests::TOLERANCE;
+        let forced = case.greedy.iter().rposition(is_tied).map_or(0, |tie| tie + 1);
+        let on_path = json!({"forced_token_ids": case.greedy_ids()[..forced]});
+
+        let choice = server.choice(case.chat(merged(on_path.clone(), json!({"prompt_logprobs": 0})))).await;
+        case.check(&choice, "as a chat");
+        case.check_prompt_logprobs(&choice, "as a chat");
+
+        if let Some(end) = case.eos_index {
+            let natural = merged(on_path, json!({"ignore_eos": false, "skip_special_tokens": true, "stream": true}));
+            let choice = server.choice(case.chat(natural)).await;
+            assert_eq!(choice.ids, case.greedy_ids()[..=end]);
+            assert_eq!(choice.text, case.greedy_text.split("<|im_end|>").next().unwrap());
+            assert_eq!(choice.finish_reason, "stop");
+        }
+    }))
+    .await;
+}

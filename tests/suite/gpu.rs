@@ -1,0 +1,106 @@
+//! The recorded answers on a GPU, in 16 bits. `scripts/test-gpu` runs these.
+//!
+//! The recorded tokens are forced through the decode path, and the logprobs of the recorded top five are compared.
+
+use std::env;
+
+use flotilla_tests::{COMPLETIONS, Checkpoint, Choice, Reference, Reply, SMOLLM2, Server};
+use futures::future::join_all;
+use serde_json::json;
+
+for_each_fixture!(#[ignore = "needs a GPU"] one_worker: check_layout(1, ""));
+for_each_fixture!(#[ignore = "needs a GPU"] float16: check_layout(1, "--dtype float16"));
+for_each_fixture!(#[ignore = "needs a GPU"] chunked_and_cached: check_chunked_and_cached());
+for_each_fixture!(#[ignore = "needs a GPU"] pp2: check_layout(2, "--pp 2"));
+for_each_fixture!(#[ignore = "needs a GPU"] tp2: check_layout(2, "--tp 2"));
+
+/// Flags that put `ranks` workers on one device, small enough to share it with other tests.
+///
+/// `FLOTILLA_TEST_DEVICE` names another card, or `cpu` to try out the tests themselves.
+fn flags(ranks: usize, more: &str) -> String {
+    let device = env::var("FLOTILLA_TEST_DEVICE").unwrap_or_else(|_| "cuda:0".into());
+    let (device, more) = match device.strip_prefix("cuda:") {
+        Some(ordinal) => (format!("cuda:{}", vec![ordinal; ranks].join(",")), more.to_owned()),
+        None => (device, more.replace("--dtype float16", "")),
+    };
+    format!("--device {device} --max-num-seqs 8 --max-model-len 2048 --gpu-memory-utilization 0.08 {more}")
+}
+
+async fn check_layout(fixture: &str, ranks: usize, more: &str) {
+    let server = Server::of(fixture, &flags(ranks, more)).await;
+    assert_eq!(server.workers.len(), ranks);
+    check_bf16_rule(&server, &Reference::of(fixture), more).await;
+}
+
+async fn check_chunked_and_cached(fixture: &str) {
+    let reference = Reference::of(fixture);
+    let server = Server::of(fixture, &flags(1, "--max-num-batched-tokens 16")).await;
+    check_bf16_rule(&server, &reference, "in 16-token chunks").await;
+    let choices = check_bf16_rule(&server, &reference, "from the prefix cache").await;
+    for (case, choice) in reference.cases.iter().zip(&choices) {
+        assert_eq!(choice.cached_tokens(), (case.prompt_ids.len() - 1) / 16 * 16, "{}", case.name);
+    }
+}
+
+/// Twice the median error of `transformers` in bfloat16, three times its maximum at the 99th percentile, and 85% of
+/// the greedy choices.
+async fn check_bf16_rule(server: &Server, reference: &Reference, how: &str) -> Vec<Choice> {
+    let choices =
+        join_all(reference.cases.iter().map(|case| {
+            server.choice(case.completion(json!({"forced_token_ids": case.greedy_ids(), "logprobs": 20})))
+        }))
+        .await;
+
+    let (mut errors, mut agreed, mut steps) = (Vec::new(), 0, 0);
+    for (case, choice) in reference.cases.iter().zip(&choices) {
+        assert_eq!(choice.ids, case.greedy_ids(), "{}", case.name);
+        assert_eq!(choice.logprobs.len(), case.greedy.len(), "{}", case.name);
+        for (step, found) in case.greedy.iter().zip(&choice.logprobs) {
+            steps += 1;
+            agreed += u32::from(found.top_ids().next() == Some(step.id));
+            let error = |(&id, recorded): (&u32, &f64)| found.of(id).map_or(f64::INFINITY, |it| (it - recorded).abs());
+            errors.extend(step.top_ids.iter().zip(&step.top_logprobs).map(error));
+        }
+    }
+    errors.sort_by(f64::total_cmp);
+    let quantile = |share: f64| errors[((errors.len() - 1) as f64 * share).ceil() as usize];
+    let (median, p99, agreement) = (quantile(0.5), quantile(0.99), f64::from(agreed) / f64::from(steps));
+
+    let figures = reference.bf16_figures();
+    let (median_limit, p99_limit) = (2.0 * figures.median, 3.0 * figures.max);
+    let report = format!(
+        "{} {how}: median error {median:.4} (limit {median_limit:.4}), 99th percentile {p99:.4} (limit {p99_limit:.4}), \
+         greedy agreement {agreement:.3} (at least 0.85)",
+        reference.name
+    );
+    println!("{report}");
+    assert!(median <= median_limit && p99 <= p99_limit && agreement >= 0.85, "{report}");
+    choices
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU, and the Hub or its cache"]
+async fn smollm2() {
+    let reference = Reference::of(SMOLLM2);
+    let server = Server::launch(&mut reference.serve_from_hub(&flags(1, ""))).await;
+    check_bf16_rule(&server, &reference, "").await;
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_killed_tensor_rank_gives_an_error() {
+    let mut server = Server::start(&Checkpoint::of("llama"), &flags(2, "--tp 2")).await;
+    let request = json!({"prompt": [1, 2, 3], "max_tokens": 2000, "ignore_eos": true});
+    let whole = tokio::spawn(Reply::to(server.request_with(COMPLETIONS, request.clone())));
+    let mut events = server.stream(request).await;
+    events.next().await.unwrap();
+    server.await_metric("flotilla_requests_running", 2.0).await;
+
+    server.workers[1].signal(libc::SIGKILL);
+    assert!(events.error().await.is_some(), "the stream ended with no error");
+    whole.await.unwrap().assert_error(503, &[]);
+
+    // The survivor was left waiting in a collective, and must still be able to go.
+    server.process.signal(libc::SIGTERM);
+    server.ended().await;
+}
