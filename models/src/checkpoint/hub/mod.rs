@@ -2,6 +2,8 @@
 
 mod cache;
 mod download;
+#[cfg(test)]
+mod mock;
 mod remote;
 mod settings;
 #[cfg(test)]
