@@ -63,6 +63,15 @@ async fn rope_and_dtype_may_be_spelled_in_any_dialect() {
 }
 
 #[tokio::test]
+async fn linear_and_yarn_ropes_and_biases_give_their_recorded_answers() {
+    for fixture in ["llama.b", "qwen2.b"] {
+        for flags in ["", "--tp 3 --pp 2"] {
+            Server::of(fixture, flags).await.assert_answers_of(fixture).await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn files_may_have_a_byte_order_mark_and_windows_line_ends() {
     let checkpoint = Checkpoint::of("llama");
     checkpoint.shard(2);
