@@ -1,0 +1,184 @@
+//! Decides what each step of a replica runs. It is synchronous and does no I/O.
+
+mod decodes;
+mod prompts;
+mod results;
+mod sequence;
+#[cfg(test)]
+pub mod tests;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+};
+
+use flotilla_proto::internal::{Batch, Step};
+
+use crate::cache::PagePool;
+pub use results::Output;
+use sequence::{Phase, Running, Slot};
+pub use sequence::{Sequence, SequenceId};
+
+/// With one stage: the step that is running, and one queued behind it so that the device never waits.
+const SINGLE_STAGE_STEPS_IN_FLIGHT: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub stages: usize,
+    pub pages: u32,
+    pub max_sequences: u32,
+    pub max_step_tokens: usize,
+    /// Ascending numbers of sequences for which the workers can replay a graph.
+    pub graph_sizes: Vec<u32>,
+}
+
+impl Config {
+    fn steps_in_flight(&self) -> usize {
+        if self.is_pipelined() { self.stages + 1 } else { SINGLE_STAGE_STEPS_IN_FLIGHT }
+    }
+
+    /// Whether a sampled token has to come back through the coordinator before it can run.
+    fn is_pipelined(&self) -> bool {
+        self.stages > 1
+    }
+}
+
+/// Running totals, and the load at this moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages_used: usize,
+    pub steps: u64,
+    pub preemptions: u64,
+    pub computed_tokens: u64,
+    pub cached_tokens: u64,
+}
+
+/// A sequence's part of the step being planned.
+struct Chunk {
+    id: SequenceId,
+    tokens: usize,
+}
+
+/// A sequence's part of a step in flight.
+struct Run {
+    id: SequenceId,
+    slot: Slot,
+    positions: std::ops::Range<usize>,
+    samples: bool,
+}
+
+pub struct Scheduler {
+    config: Config,
+    pool: PagePool,
+    free_slots: Vec<Slot>,
+    waiting: BTreeMap<SequenceId, Sequence>,
+    running: BTreeMap<SequenceId, Running>,
+    /// The runs of each step in flight, oldest first.
+    in_flight: VecDeque<Vec<Run>>,
+    /// The next step's batch. Between steps it holds only dropped slots.
+    batch: Batch,
+    /// Whether a long prompt gets the odd token when it next splits the budget.
+    long_prompt_rounds_up: bool,
+    totals: Stats,
+}
+
+impl Scheduler {
+    pub fn new(config: Config) -> Self {
+        Self {
+            pool: PagePool::new(config.pages),
+            free_slots: (0..config.max_sequences).rev().map(Slot).collect(),
+            config,
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            in_flight: VecDeque::new(),
+            batch: Batch::default(),
+            long_prompt_rounds_up: false,
+            totals: Stats::default(),
+        }
+    }
+
+    /// The sequence's prompt and `max_tokens` together must fit the pool.
+    pub fn submit(&mut self, id: SequenceId, sequence: Sequence) {
+        self.waiting.insert(id, sequence);
+    }
+
+    /// Its pages are free at once: a step that reuses them runs after every step that still holds them.
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.waiting.remove(&id);
+        self.vacate(id);
+    }
+
+    /// The next step to send, if there is room for one and something to run.
+    pub fn next_step(&mut self) -> Option<Step> {
+        if self.in_flight.len() >= self.config.steps_in_flight() {
+            return None;
+        }
+        let mut chunks = self.plan_decodes();
+        chunks.extend(self.plan_prompts(self.config.max_step_tokens - chunks.len()));
+        if chunks.is_empty() {
+            return None;
+        }
+        self.totals.steps += 1;
+        self.batch.run_slots.reserve(chunks.len());
+        self.batch.run_counts.reserve(chunks.len());
+        let runs: Vec<_> = chunks.iter().filter_map(|chunk| self.start_run(chunk)).collect();
+        let graph_size = self.graph_size(&runs);
+        self.in_flight.push_back(runs);
+        Some(Step { number: self.totals.steps, batches: vec![mem::take(&mut self.batch)], graph_size })
+    }
+
+    /// The number of the oldest step whose result has not come back.
+    pub fn awaited_step(&self) -> Option<u64> {
+        (!self.in_flight.is_empty()).then(|| self.totals.steps + 1 - self.in_flight.len() as u64)
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats { running: self.running.len(), waiting: self.waiting.len(), pages_used: self.pool.owned(), ..self.totals }
+    }
+
+    fn start_run(&mut self, chunk: &Chunk) -> Option<Run> {
+        let running = self.running.get_mut(&chunk.id)?;
+        let (batch, slot) = (&mut self.batch, running.slot);
+        for page in &running.pages[running.pages_sent..] {
+            batch.granted_slots.push(slot.0);
+            batch.granted_pages.push(page.0);
+        }
+        running.pages_sent = running.pages.len();
+        if running.phase == Phase::Decode && self.config.is_pipelined() {
+            batch.accepted_slots.push(slot.0);
+            batch.accepted_tokens.push(running.sequence.tokens[running.computed]);
+        }
+        batch.run_slots.push(slot.0);
+        batch.run_counts.push(chunk.tokens as u32);
+
+        let samples = chunk.tokens == running.uncomputed();
+        let positions = running.computed..running.computed + chunk.tokens;
+        running.computed = positions.end;
+        running.last_step = self.totals.steps;
+        if samples {
+            running.phase = Phase::Decode;
+            running.samples_in_flight += 1;
+        }
+        running.publish(&mut self.pool);
+        self.totals.computed_tokens += chunk.tokens as u64;
+        Some(Run { id: chunk.id, slot, positions, samples })
+    }
+
+    fn graph_size(&self, runs: &[Run]) -> u32 {
+        if !runs.iter().all(|run| run.samples && run.positions.len() == 1) {
+            return 0;
+        }
+        self.config.graph_sizes.iter().copied().find(|&size| size as usize >= runs.len()).unwrap_or(0)
+    }
+
+    /// Takes a running sequence's slot and pages back.
+    fn vacate(&mut self, id: SequenceId) -> Option<Sequence> {
+        let running = self.running.remove(&id)?;
+        self.pool.release(&running.pages, &running.sequence.keys()[..running.pages_published]);
+        self.free_slots.push(running.slot);
+        self.batch.dropped_slots.push(running.slot.0);
+        Some(running.sequence)
+    }
+}

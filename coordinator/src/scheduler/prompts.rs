@@ -1,0 +1,115 @@
+//! How prompts share what the decodes leave of a step's token budget.
+
+use flotilla_proto::internal::PAGE_TOKENS;
+
+use super::{Chunk, Phase, Running, Scheduler, Sequence, SequenceId};
+use crate::cache::PageKey;
+
+/// How far down the queue one step looks. It bounds the cost of planning.
+const QUEUE_LOOKAHEAD: usize = 256;
+
+struct Plan {
+    budget: usize,
+    chunks: Vec<Chunk>,
+    /// The next page that each planned prompt will add to the cache, with its position.
+    upcoming_pages: Vec<(usize, PageKey)>,
+}
+
+impl Plan {
+    /// Whether a sequence would only repeat work that is planned, as the other choices of one request would.
+    fn would_repeat(&self, sequence: &Sequence) -> bool {
+        let keys = sequence.reusable_keys();
+        self.upcoming_pages.iter().any(|(position, key)| keys.get(*position) == Some(key))
+    }
+}
+
+enum Turn {
+    Taken,
+    /// It will find more of its prompt in the cache if it waits a step.
+    Deferred,
+    NoRoom,
+}
+
+impl Scheduler {
+    /// First come, first served, in chunks as big as the budget allows.
+    pub(super) fn plan_prompts(&mut self, budget: usize) -> Vec<Chunk> {
+        let started = self.running.iter().filter(|(_, running)| running.phase == Phase::Prefill).map(|(id, _)| id);
+        let queued = self.waiting.keys().take(if self.free_slots.is_empty() { 0 } else { QUEUE_LOOKAHEAD });
+        let line: Vec<_> = started.chain(queued).copied().collect();
+
+        let mut plan = Plan { budget, chunks: Vec::new(), upcoming_pages: Vec::new() };
+        for (place, &id) in line.iter().enumerate() {
+            // Nothing overtakes a prompt that waits for room, or it might wait for ever.
+            if plan.budget == 0 || matches!(self.take_turn(id, &mut plan), Turn::NoRoom) {
+                break;
+            }
+            if place == 0 && self.running[&id].uncomputed() > budget {
+                self.share_with_shorter(&line[1..], &mut plan);
+            }
+        }
+        plan.chunks.retain(|chunk| chunk.tokens > 0);
+        plan.chunks
+    }
+
+    /// The plan holds one prompt, too long for this step. Shorter ones may have half of its budget, shortest first.
+    fn share_with_shorter(&mut self, others: &[SequenceId], plan: &mut Plan) {
+        let long = self.running[&plan.chunks[0].id].uncomputed();
+        let mut shorter: Vec<_> =
+            others.iter().map(|&id| (self.uncomputed(id), id)).filter(|&(tokens, _)| tokens < long).collect();
+        shorter.sort_unstable();
+
+        // Taking turns at the odd token lets both sides advance on a budget of one.
+        self.long_prompt_rounds_up = !self.long_prompt_rounds_up;
+        plan.budget = (plan.chunks[0].tokens + usize::from(!self.long_prompt_rounds_up)) / 2;
+        plan.chunks[0].tokens -= plan.budget;
+        for (_, id) in shorter {
+            if plan.budget == 0 {
+                break;
+            }
+            self.take_turn(id, plan);
+        }
+        plan.chunks[0].tokens += std::mem::take(&mut plan.budget);
+    }
+
+    /// For a waiting sequence this is an estimate, from a binary search of the cache.
+    fn uncomputed(&self, id: SequenceId) -> usize {
+        let Some(sequence) = self.waiting.get(&id) else { return self.running[&id].uncomputed() };
+        sequence.tokens.len() - sequence.reusable_keys().partition_point(|key| self.pool.contains(key)) * PAGE_TOKENS
+    }
+
+    fn take_turn(&mut self, id: SequenceId, plan: &mut Plan) -> Turn {
+        if let Some(sequence) = self.waiting.get(&id) {
+            if plan.would_repeat(sequence) {
+                return Turn::Deferred;
+            }
+            if self.admit(id).is_none() {
+                return Turn::NoRoom;
+            }
+        }
+        let running = &self.running[&id];
+        let tokens = running.uncomputed().min(plan.budget);
+        plan.budget -= tokens;
+        plan.chunks.push(Chunk { id, tokens });
+        if let Some(key) = running.sequence.keys().get(running.pages_published)
+            && !self.pool.contains(key)
+        {
+            plan.upcoming_pages.push((running.pages_published, *key));
+        }
+        Turn::Taken
+    }
+
+    /// A sequence gets the pages for its whole prompt at once, and only if each running one can still grow by a
+    /// page. Admitting it on less would have it preempted again before it achieved anything.
+    fn admit(&mut self, id: SequenceId) -> Option<()> {
+        let slot = *self.free_slots.last()?;
+        let sequence = self.waiting.get(&id)?;
+        let page_count = sequence.tokens.len().div_ceil(PAGE_TOKENS);
+        let (pages, cached_pages) = self.pool.claim(sequence.reusable_keys(), page_count, self.running.len())?;
+        self.free_slots.pop();
+        let running = Running::new(self.waiting.remove(&id)?, slot, pages, cached_pages, self.totals.steps + 1);
+        self.totals.cached_tokens += running.computed as u64;
+        self.batch.admitted.push(running.admission());
+        self.running.insert(id, running);
+        Some(())
+    }
+}

@@ -1,0 +1,154 @@
+//! Drives the real scheduler against a toy worker.
+
+mod cases;
+mod pipeline;
+mod properties;
+mod worker;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use flotilla_proto::internal::{Finish, GenerateRequest, GenerateUpdate, Sampling, Step, StepDone};
+
+use super::{Config, Scheduler, Sequence, SequenceId};
+pub use worker::ModelWorker;
+
+pub fn config(stages: usize, pages: u32, max_step_tokens: usize) -> Config {
+    Config { stages, pages, max_sequences: 256, max_step_tokens, graph_sizes: vec![1, 2, 4, 8] }
+}
+
+pub fn request(prompt: Vec<u32>, max_tokens: u32) -> GenerateRequest {
+    let sampling = Sampling { top_p: 1.0, repetition_penalty: 1.0, vocabulary_size: 1000, ..Sampling::default() };
+    GenerateRequest { prompt, max_tokens, sampling: Some(sampling), ..GenerateRequest::default() }
+}
+
+/// Prompts of different `family` share no prefix.
+fn prompt(family: u32, length: usize) -> Vec<u32> {
+    (0..length as u32).map(|position| family + position % 7).collect()
+}
+
+/// What the toy model answers, computed with no pages and no scheduler.
+pub fn expected(request: &GenerateRequest) -> GenerateUpdate {
+    let sampling = request.sampling.as_ref().unwrap();
+    let mut answer = GenerateUpdate { finish: Finish::Length.into(), ..GenerateUpdate::default() };
+    let mut state = sampling.seed;
+    for (position, &token) in request.prompt.iter().chain(&request.generated).enumerate() {
+        state = worker::next_state(state, token);
+        if sampling.prompt_logprobs.is_some() && position + 1 < request.prompt.len() {
+            answer.prompt_logprobs.push(worker::logprobs(state));
+        }
+    }
+    for generated in request.generated.len() as u32..request.max_tokens {
+        let token = worker::sample(state);
+        answer.tokens.push(token);
+        answer.logprobs.extend(sampling.logprobs.map(|_| worker::logprobs(state)));
+        if generated >= sampling.min_tokens && sampling.stop_tokens.contains(&token) {
+            answer.set_finish(Finish::StopToken);
+            break;
+        }
+        state = worker::next_state(state, token);
+    }
+    answer
+}
+
+struct Client {
+    request: GenerateRequest,
+    answer: GenerateUpdate,
+    first_token_step: Option<u64>,
+    cancelled: bool,
+}
+
+struct World {
+    scheduler: Scheduler,
+    worker: ModelWorker,
+    prefix_caching: bool,
+    sent: Vec<Step>,
+    in_flight: VecDeque<StepDone>,
+    clients: BTreeMap<SequenceId, Client>,
+}
+
+impl World {
+    fn new(config: Config) -> Self {
+        Self {
+            worker: ModelWorker::new(config.clone()),
+            scheduler: Scheduler::new(config),
+            prefix_caching: true,
+            sent: Vec::new(),
+            in_flight: VecDeque::new(),
+            clients: BTreeMap::new(),
+        }
+    }
+
+    fn submit(&mut self, request: GenerateRequest) -> SequenceId {
+        let id = SequenceId(self.clients.len() as u64);
+        self.scheduler.submit(id, Sequence::new(request.clone(), self.prefix_caching));
+        let answer = GenerateUpdate::default();
+        self.clients.insert(id, Client { request, answer, first_token_step: None, cancelled: false });
+        id
+    }
+
+    fn cancel(&mut self, id: SequenceId) {
+        self.scheduler.cancel(id);
+        self.clients.get_mut(&id).unwrap().cancelled = true;
+    }
+
+    /// Sends every step that the scheduler has.
+    fn send(&mut self) {
+        while let Some(step) = self.scheduler.next_step() {
+            self.in_flight.push_back(self.worker.run(&step));
+            self.sent.push(step);
+        }
+    }
+
+    /// Returns the oldest step's result, if there is one.
+    fn receive(&mut self) -> bool {
+        let Some(done) = self.in_flight.pop_front() else { return false };
+        let number = done.number;
+        for output in self.scheduler.absorb(done).unwrap() {
+            let client = self.clients.get_mut(&output.id).unwrap();
+            assert!(!client.cancelled && client.answer.finish() == Finish::Unspecified, "output after the end");
+            assert!(client.answer.tokens.is_empty() || client.answer.cached_tokens == output.cached_tokens);
+            assert!(client.answer.tokens.is_empty() || output.prompt_logprobs.is_empty());
+            client.first_token_step = client.first_token_step.or(output.token.map(|_| number));
+            output.append_to(&mut client.answer);
+        }
+        true
+    }
+
+    fn step(&mut self) -> bool {
+        self.send();
+        self.receive()
+    }
+
+    fn assert_consistent(&self) {
+        let Scheduler { pool, running, free_slots, config, .. } = &self.scheduler;
+        pool.assert_held(running.values().flat_map(|running| running.pages.iter().copied()));
+        assert_eq!(running.len() + free_slots.len(), config.max_sequences as usize);
+    }
+
+    /// Runs until there is nothing to do, and checks every answer.
+    fn finish(&mut self) {
+        while self.step() {
+            assert!(self.sent.len() < 100_000, "the scheduler makes no progress");
+        }
+        self.assert_consistent();
+        let stats = self.scheduler.stats();
+        assert_eq!((stats.running, stats.waiting, stats.pages_used), (0, 0, 0));
+        for Client { request, answer, cancelled, .. } in self.clients.values() {
+            let expected = GenerateUpdate { cached_tokens: answer.cached_tokens, ..expected(request) };
+            if *cancelled {
+                assert!(expected.tokens.starts_with(&answer.tokens));
+            } else {
+                assert_eq!(answer, &expected);
+            }
+            assert!(answer.cached_tokens as usize <= request.prompt.len());
+        }
+    }
+
+    fn cached_tokens(&self, id: SequenceId) -> u32 {
+        self.clients[&id].answer.cached_tokens
+    }
+
+    fn run_counts(&self) -> Vec<&[u32]> {
+        self.sent.iter().map(|step| &step.batches[0].run_counts[..]).collect()
+    }
+}

@@ -1,0 +1,124 @@
+//! A worker with a toy model, which checks every rule of the step protocol.
+//!
+//! A token's KV is a hash of all the tokens up to it, so a page that is stale, foreign or overwritten is noticed when
+//! it is read. The seed stands in for the cache salt, which a worker is not told.
+
+use std::collections::{HashMap, HashSet};
+
+use flotilla_proto::internal::{Admission, Batch, Logprobs, PAGE_TOKENS, SlotLogprobs, Step, StepDone};
+
+use super::super::Config;
+
+pub fn next_state(state: u64, token: u32) -> u64 {
+    let mixed = (state ^ u64::from(token)).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    mixed ^ (mixed >> 29)
+}
+
+pub fn sample(state: u64) -> u32 {
+    (state % 50) as u32
+}
+
+pub fn logprobs(state: u64) -> Logprobs {
+    Logprobs { logprob: -((state % 10_007) as f32), ..Logprobs::default() }
+}
+
+struct Resident {
+    admission: Admission,
+    tokens: Vec<u32>,
+    computed: usize,
+}
+
+impl Resident {
+    fn cell(&self, position: usize) -> usize {
+        self.admission.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+    }
+}
+
+pub struct ModelWorker {
+    config: Config,
+    kv: Vec<u64>,
+    slots: HashMap<u32, Resident>,
+    steps: u64,
+}
+
+impl ModelWorker {
+    pub fn new(config: Config) -> Self {
+        Self { kv: vec![0; config.pages as usize * PAGE_TOKENS], config, slots: HashMap::new(), steps: 0 }
+    }
+
+    pub fn run(&mut self, step: &Step) -> StepDone {
+        self.steps += 1;
+        assert_eq!(step.number, self.steps);
+        let batch = &step.batches[0];
+        assert!((1..=self.config.max_step_tokens).contains(&(batch.run_counts.iter().sum::<u32>() as usize)));
+        assert!(!batch.run_counts.contains(&0));
+        assert_eq!(batch.run_slots.iter().collect::<HashSet<_>>().len(), batch.run_slots.len());
+        if step.graph_size > 0 {
+            assert!(step.graph_size as usize >= batch.run_slots.len() && batch.run_counts.iter().all(|&it| it == 1));
+        }
+        self.apply(batch);
+
+        // All reads come before any write: a page may be shared only from the step after the one that fills it.
+        let states: Vec<_> = batch.run_slots.iter().map(|slot| self.read(*slot)).collect();
+        let mut done = StepDone { number: step.number, ..StepDone::default() };
+        for ((&slot, &count), state) in batch.run_slots.iter().zip(&batch.run_counts).zip(states) {
+            self.compute(slot, count as usize, state, &mut done);
+        }
+        done
+    }
+
+    fn apply(&mut self, batch: &Batch) {
+        for slot in &batch.dropped_slots {
+            self.slots.remove(slot).expect("an empty slot was dropped");
+        }
+        for admission in &batch.admitted {
+            let tokens = [&admission.prompt[..], &admission.generated].concat();
+            let computed = admission.cached_tokens as usize;
+            assert!(admission.slot < self.config.max_sequences && computed < tokens.len());
+            let resident = Resident { admission: admission.clone(), tokens, computed };
+            assert!(self.slots.insert(admission.slot, resident).is_none(), "a slot was admitted twice");
+        }
+        for (slot, &page) in batch.granted_slots.iter().zip(&batch.granted_pages) {
+            self.slots.get_mut(slot).unwrap().admission.pages.push(page);
+        }
+        assert!(self.config.is_pipelined() || batch.accepted_slots.is_empty());
+        for (slot, &token) in batch.accepted_slots.iter().zip(&batch.accepted_tokens) {
+            self.slots.get_mut(slot).unwrap().tokens.push(token);
+        }
+    }
+
+    fn read(&self, slot: u32) -> u64 {
+        let resident = &self.slots[&slot];
+        let mut state = resident.admission.sampling.as_ref().unwrap().seed;
+        for (position, &token) in resident.tokens[..resident.computed].iter().enumerate() {
+            state = next_state(state, token);
+            assert_eq!(self.kv[resident.cell(position)], state, "slot {slot} reads foreign KV at {position}");
+        }
+        state
+    }
+
+    fn compute(&mut self, slot: u32, count: usize, mut state: u64, done: &mut StepDone) {
+        let resident = self.slots.get_mut(&slot).unwrap();
+        let sampling = resident.admission.sampling.as_ref().unwrap();
+        let mut reported = SlotLogprobs { slot, ..SlotLogprobs::default() };
+        for position in resident.computed..resident.computed + count {
+            state = next_state(state, resident.tokens[position]);
+            self.kv[resident.cell(position)] = state;
+            if sampling.prompt_logprobs.is_some() && position + 1 < resident.admission.prompt.len() {
+                reported.prompt.push(logprobs(state));
+            }
+        }
+        resident.computed += count;
+        if resident.computed == resident.tokens.len() {
+            done.slots.push(slot);
+            done.tokens.push(sample(state));
+            reported.sampled.extend(sampling.logprobs.map(|_| logprobs(state)));
+            if !self.config.is_pipelined() {
+                resident.tokens.push(sample(state));
+            }
+        }
+        if !reported.prompt.is_empty() || !reported.sampled.is_empty() {
+            done.logprobs.push(reported);
+        }
+    }
+}
