@@ -1,0 +1,181 @@
+//! `x Wᵀ + bias`, widening weights in registers. A few rows are bound by memory, and many by the multipliers.
+
+use std::ops::Range;
+
+use super::buffer::{Rows, SharedRows};
+use super::matrix::{BAND_ROWS, Matrix, Panels};
+use super::panel::{Panel, TILE_ROWS, accumulate};
+use super::simd::{Element, InstructionSet, Kernel, LANES, Simd};
+use super::team::Team;
+
+/// Input rows that pass over a band while it is in the cache.
+const TASK_ROWS: usize = 16 * TILE_ROWS;
+/// More tasks than threads even out a late start.
+const TASKS_A_THREAD: usize = 8;
+
+pub struct Product<'a> {
+    /// Dense rows of the matrix's width.
+    pub input: &'a [f32],
+    pub matrix: &'a Matrix,
+    pub bias: Option<&'a [f32]>,
+}
+
+impl Product<'_> {
+    /// Fills the leading rows and columns of `out`.
+    pub fn write(&self, team: &mut Team, instructions: InstructionSet, out: &mut Rows) {
+        let (rows, bands) = (self.input.len() / self.matrix.columns, self.matrix.rows.div_ceil(BAND_ROWS));
+        let task_bands = bands.div_ceil(team.threads() * TASKS_A_THREAD);
+        let tasks = pieces(0..rows, TASK_ROWS)
+            .flat_map(|rows| pieces(0..bands, task_bands).map(move |bands| (rows.clone(), bands)));
+        let out = &SharedRows::new(out);
+        team.for_each(self.input.len() * self.matrix.rows, tasks, |(rows, bands)| {
+            instructions.run(Task { product: self, rows, bands, out });
+        });
+    }
+}
+
+pub fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
+}
+
+struct Task<'a> {
+    product: &'a Product<'a>,
+    rows: Range<usize>,
+    bands: Range<usize>,
+    out: &'a SharedRows<'a>,
+}
+
+impl Kernel for Task<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        match &self.product.matrix.panels {
+            Panels::Bf16(panels) => self.multiply(simd, panels),
+            Panels::F16(panels) => self.multiply(simd, panels),
+            Panels::F32(panels) => self.multiply(simd, panels),
+        }
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn multiply<S: Simd, W: Element>(&self, simd: S, panels: &Panel<W>) {
+        for band in self.bands.clone() {
+            for rows in pieces(self.rows.clone(), TILE_ROWS) {
+                match rows.len() {
+                    1 => self.tile::<S, W, 1, 2>(simd, panels, band, rows.start),
+                    2 => self.tile::<S, W, 2, 2>(simd, panels, band, rows.start),
+                    3 => self.tile::<S, W, 3, 1>(simd, panels, band, rows.start),
+                    4 => self.tile::<S, W, 4, 1>(simd, panels, band, rows.start),
+                    5 => self.tile::<S, W, 5, 1>(simd, panels, band, rows.start),
+                    _ => self.tile::<S, W, TILE_ROWS, 1>(simd, panels, band, rows.start),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn tile<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
+        &self,
+        simd: S,
+        panels: &Panel<W>,
+        band: usize,
+        first_row: usize,
+    ) {
+        const BAND_PANELS: usize = BAND_ROWS / LANES;
+        let columns = self.product.matrix.columns;
+        let inputs = std::array::from_fn(|row| &self.product.input[(first_row + row) * columns..]);
+        let next_band = (BAND_ROWS * columns * size_of::<W>()) as isize;
+        for first_panel in (band * BAND_PANELS..(band + 1) * BAND_PANELS).step_by(PANELS) {
+            let panels = std::array::from_fn(|panel| &panels[(first_panel + panel) * columns..][..columns]);
+            let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
+            accumulate(simd, &mut sums, inputs, panels, Some(next_band));
+            for (row, sums) in sums.into_iter().enumerate() {
+                for (panel, sums) in sums.into_iter().enumerate() {
+                    self.store(first_row + row, (first_panel + panel) * LANES, simd.store(sums));
+                }
+            }
+        }
+    }
+
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    fn store(&self, row: usize, first_column: usize, sums: [f32; LANES]) {
+        let width = self.product.matrix.rows;
+        let columns = first_column.min(width)..(first_column + LANES).min(width);
+        // SAFETY: no two tasks have both a row and a band in common.
+        let cells = unsafe { self.out.cells(row, columns.clone()) };
+        match <&mut [f32; LANES]>::try_from(&mut *cells) {
+            Ok(whole) => *whole = sums,
+            Err(_) => cells.copy_from_slice(&sums[..columns.len()]),
+        }
+        if let Some(bias) = self.product.bias {
+            cells.iter_mut().zip(&bias[columns]).for_each(|(cell, bias)| *cell += bias);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::{bf16, f16};
+
+    use super::*;
+    use crate::cpu::tests::{assert_close, random};
+    use crate::{Dtype, StoredBlock, WeightBlock};
+
+    fn encode(dtype: Dtype, values: &[f32]) -> Vec<u8> {
+        let encode = |value: &f32| match dtype {
+            Dtype::Bf16 => bf16::from_f32(*value).to_le_bytes().to_vec(),
+            Dtype::F16 => f16::from_f32(*value).to_le_bytes().to_vec(),
+            Dtype::F32 => value.to_le_bytes().to_vec(),
+        };
+        values.iter().flat_map(encode).collect()
+    }
+
+    #[test]
+    fn equals_the_definition_for_every_type_size_and_instruction_set() {
+        use Dtype::{Bf16, F16, F32};
+        let mut team = Team::new(2).unwrap();
+        let (block_rows, columns, row_stride) = (37, 45, 50);
+        let bias = random(1, 2 * block_rows);
+        for dtypes in [[Bf16, Bf16], [F16, F16], [F32, F32], [Bf16, F16]] {
+            let bytes = [0, 1].map(|block| encode(dtypes[block], &random(2 + block as u64, block_rows * row_stride)));
+            let stored =
+                [0, 1].map(|i| StoredBlock { dtype: dtypes[i], bytes: &bytes[i], rows: block_rows, row_stride });
+            let matrix = Matrix::new(&mut team, None, columns, &stored.map(WeightBlock::Stored)).unwrap();
+            let weights: Vec<Vec<f32>> = (stored.iter())
+                .flat_map(|block| (0..block_rows).map(|row| block.dtype.widen(block.row(row, columns)).collect()))
+                .collect();
+            for instructions in [InstructionSet::Portable, InstructionSet::detect()] {
+                for rows in [0, 1, 2, 3, 4, 5, 6, 7, 203] {
+                    let input = random(4, rows * columns);
+                    let mut out = Rows::new(rows, matrix.rows + 3).unwrap();
+                    Product { input: &input, matrix: &matrix, bias: Some(&bias) }.write(
+                        &mut team,
+                        instructions,
+                        &mut out,
+                    );
+                    for (row, input) in input.chunks(columns).enumerate() {
+                        let dot = |weights: &Vec<f32>| weights.iter().zip(input).map(|(w, x)| w * x).sum::<f32>();
+                        let expected = weights.iter().zip(&bias).map(|(weights, bias)| dot(weights) + bias);
+                        assert_close(out.row(row), &expected.chain([0.0; 3]).collect::<Vec<_>>(), 1e-4);
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_row_does_not_depend_on_its_neighbours() {
+        let mut team = Team::new(2).unwrap();
+        let block = WeightBlock::Random { rows: 70, seed: 1, std: 1.0, first_index: 0, row_stride: 300 };
+        let matrix = Matrix::new(&mut team, Some(Dtype::Bf16), 300, &[block]).unwrap();
+        let input = random(2, 20 * 300);
+        let [alone, crowded] = [1, 20].map(|rows| {
+            let mut out = Rows::new(rows, 70).unwrap();
+            let product = Product { input: &input[..rows * 300], matrix: &matrix, bias: None };
+            product.write(&mut team, InstructionSet::detect(), &mut out);
+            out.row(0).to_vec()
+        });
+        assert_eq!(alone, crowded);
+    }
+}
