@@ -1,0 +1,87 @@
+//! A `Load` command, checked against its checkpoint.
+
+use flotilla_kernels::{Capacity, Dtype};
+use flotilla_models::{self as models, Architecture, Checkpoint, Shard, TensorRank};
+use flotilla_proto::internal::Load;
+
+use crate::error::{Error, Result, require};
+use crate::loader::Loader;
+use crate::sequences::Stage;
+
+/// All that decides what a worker puts on its device. While it stays equal, so do the weights.
+#[derive(Clone, PartialEq)]
+pub struct Assignment {
+    model: String,
+    commit: String,
+    pub architecture: Architecture,
+    pub shard: Shard,
+    pub capacity: Capacity,
+    /// None is "auto".
+    pub dtype: Option<Dtype>,
+    pub dummy_weights: bool,
+}
+
+impl Assignment {
+    pub fn new(load: Load) -> Result<Self> {
+        let architecture = Checkpoint::open(&load.model, &load.commit)?.architecture()?;
+        let placement = load.placement.ok_or_else(|| Error::Command("a load has no placement".into()))?;
+        let (layers, all_layers) =
+            (placement.first_layer as usize..placement.end_layer as usize, architecture.layers.len());
+        let is_last = layers.end == all_layers;
+        require!(
+            !layers.is_empty()
+                && layers.end <= all_layers
+                && placement.stage < placement.stages
+                && (placement.stage == 0) == (layers.start == 0)
+                && (placement.stage + 1 == placement.stages) == is_last,
+            "{placement:?} is not a part of a model of {all_layers} layers"
+        );
+        architecture.check_tensor_ranks(placement.tensor_ranks as usize)?;
+        let tensor = TensorRank::new(placement.tensor_rank as usize, placement.tensor_ranks as usize)?;
+
+        let capacity = Capacity {
+            tokens: load.max_step_tokens as usize,
+            sequences: load.max_sequences as usize,
+            context: load.max_model_len as usize,
+            vocabulary: if is_last { architecture.vocabulary } else { 0 },
+        };
+        let longest = architecture.context_length;
+        require!(
+            capacity.tokens > 0 && capacity.sequences > 0 && (1..=longest).contains(&capacity.context),
+            "{capacity:?} does not suit a model with a context of {longest}"
+        );
+        let dtype = match load.dtype.as_str() {
+            "auto" => None,
+            "bfloat16" => Some(Dtype::Bf16),
+            "float16" => Some(Dtype::F16),
+            "float32" => Some(Dtype::F32),
+            other => return Err(Error::Command(format!("{other:?} is not a dtype"))),
+        };
+        let Load { model, commit, dummy_weights, .. } = load;
+        Ok(Self { model, commit, architecture, shard: Shard { layers, tensor }, capacity, dtype, dummy_weights })
+    }
+
+    pub fn loader(&self) -> Result<Loader> {
+        if self.dummy_weights {
+            return Ok(Loader::dummy(&self.architecture, self.shard.tensor));
+        }
+        Loader::open(&Checkpoint::open(&self.model, &self.commit)?, &self.architecture, self.shard.tensor)
+    }
+
+    pub fn stage(&self) -> Stage {
+        match (self.shard.layers.start, self.shard.layers.end == self.architecture.layers.len()) {
+            (0, true) => Stage::Only,
+            (_, true) => Stage::Last,
+            (_, false) => Stage::Earlier,
+        }
+    }
+
+    /// What the checkpoint's config says that its weights are.
+    pub fn stored_dtype(&self) -> Option<Dtype> {
+        self.architecture.dtype.map(|dtype| match dtype {
+            models::Dtype::Bf16 => Dtype::Bf16,
+            models::Dtype::F16 => Dtype::F16,
+            models::Dtype::F32 => Dtype::F32,
+        })
+    }
+}

@@ -1,0 +1,47 @@
+//! The way back to the coordinator of one epoch.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use flotilla_proto::internal::{Epoch, Fault, Heartbeat, Report, report};
+use tokio::sync::mpsc::UnboundedSender;
+
+#[derive(Clone)]
+pub struct Reporter {
+    pub epoch: Option<Epoch>,
+    stream: UnboundedSender<tonic::Result<Report>>,
+    last_finished_step: Arc<AtomicU64>,
+}
+
+impl Reporter {
+    pub fn new(stream: UnboundedSender<tonic::Result<Report>>) -> Self {
+        Self { epoch: None, stream, last_finished_step: Arc::default() }
+    }
+
+    /// On the same stream.
+    pub fn for_epoch(&self, epoch: Option<Epoch>) -> Self {
+        Self { epoch, ..Self::new(self.stream.clone()) }
+    }
+
+    pub fn shares_stream_with(&self, other: &Self) -> bool {
+        self.stream.same_channel(&other.stream)
+    }
+
+    pub fn send(&self, kind: report::Kind) {
+        // The service notices a closed stream, and ends the epoch.
+        let _ = self.stream.send(Ok(Report { epoch: self.epoch, kind: Some(kind) }));
+    }
+
+    pub fn fault(&self, message: impl ToString) {
+        self.send(report::Kind::Fault(Fault { message: message.to_string() }));
+    }
+
+    pub fn finished(&self, step: u64) {
+        self.last_finished_step.store(step, Ordering::Relaxed);
+    }
+
+    pub fn heartbeat(&self) {
+        let last_finished_step = self.last_finished_step.load(Ordering::Relaxed);
+        self.send(report::Kind::Heartbeat(Heartbeat { last_finished_step }));
+    }
+}

@@ -1,0 +1,206 @@
+//! The sequences of an epoch. Everything that a step says is checked here, before it can reach a device.
+
+mod results;
+mod sampling;
+
+use flotilla_kernels::{Batch, Capacity, Choice, Input, Output, PAGE_TOKENS, PageId, Slot, Span};
+use flotilla_proto::internal::{self as wire, Admission};
+
+use crate::error::{Error, Result, require};
+pub use results::{Purpose, step_done};
+use sampling::Sampler;
+
+const _: () = assert!(PAGE_TOKENS == wire::PAGE_TOKENS && wire::MAX_TOP_LOGPROBS <= Output::MAX_TOP_LOGPROBS);
+const _: () = assert!(wire::MAX_LOGIT_BIASES + wire::MAX_STOP_TOKENS <= Output::MAX_ADJUSTMENTS);
+
+/// Where this rank lies in the pipeline, which decides what it does with tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It samples, and reads its samples where they lie.
+    Only,
+    Last,
+    Earlier,
+}
+
+impl Stage {
+    pub fn samples(self) -> bool {
+        self != Self::Earlier
+    }
+}
+
+struct Sequence {
+    /// Those that the host knows.
+    tokens: Vec<u32>,
+    prompt_length: usize,
+    /// Also counts the tokens that have been sampled but not reported back.
+    length: usize,
+    computed: usize,
+    pages: Vec<PageId>,
+    sampler: Sampler,
+    last_step: u64,
+}
+
+pub struct Sequences {
+    slots: Vec<Option<Sequence>>,
+    capacity: Capacity,
+    vocabulary: usize,
+    pages: usize,
+    stage: Stage,
+    steps: u64,
+}
+
+/// One step's work, in the back end's terms.
+pub struct Plan<'a> {
+    pub batch: Batch<'a>,
+    /// One for each output.
+    pub purposes: Vec<(Slot, Purpose)>,
+    /// The prompt and the generated tokens of each new sequence that has penalties.
+    pub histories: Vec<(Slot, &'a [u32], &'a [u32])>,
+}
+
+fn check_tokens<'a>(tokens: impl IntoIterator<Item = &'a u32>, vocabulary: usize) -> Result<()> {
+    for &token in tokens {
+        require!((token as usize) < vocabulary, "token {token} is outside the vocabulary of {vocabulary}");
+    }
+    Ok(())
+}
+
+fn pairs<'a>(name: &str, slots: &'a [u32], values: &'a [u32]) -> Result<impl Iterator<Item = (u32, u32)> + use<'a>> {
+    require!(slots.len() == values.len(), "{} slots go with {} {name}", slots.len(), values.len());
+    Ok(slots.iter().copied().zip(values.iter().copied()))
+}
+
+impl Sequences {
+    pub fn new(capacity: Capacity, vocabulary: usize, pages: usize, stage: Stage) -> Self {
+        Self { slots: (0..capacity.sequences).map(|_| None).collect(), capacity, vocabulary, pages, stage, steps: 0 }
+    }
+
+    /// Applies a step's changes, and takes its runs as done. After an error the table is of no further use.
+    pub fn advance(&mut self, step: wire::Step) -> Result<Plan<'_>> {
+        self.steps += 1;
+        require!(step.number == self.steps, "step {} came where step {} was due", step.number, self.steps);
+        let [batch] = <[_; 1]>::try_from(step.batches).map_err(|batches| {
+            Error::Command(format!("a step has {} batches for one attention group", batches.len()))
+        })?;
+
+        for &slot in &batch.dropped_slots {
+            self.sequence(slot)?;
+            self.slots[slot as usize] = None;
+        }
+        let admitted: Vec<u32> = batch.admitted.iter().map(|admission| admission.slot).collect();
+        batch.admitted.into_iter().try_for_each(|admission| self.admit(admission))?;
+        for (slot, page) in pairs("granted pages", &batch.granted_slots, &batch.granted_pages)? {
+            let page = self.page(page)?;
+            self.sequence(slot)?.pages.push(page);
+        }
+        check_tokens(&batch.accepted_tokens, self.vocabulary)?;
+        for (slot, token) in pairs("accepted tokens", &batch.accepted_slots, &batch.accepted_tokens)? {
+            let sequence = self.sequence(slot)?;
+            require!(sequence.tokens.len() + 1 == sequence.length, "slot {slot} has no sample to accept");
+            sequence.tokens.push(token);
+        }
+        let mut rows = 0;
+        for (slot, count) in pairs("run counts", &batch.run_slots, &batch.run_counts)? {
+            self.run(slot, count as usize)?;
+            rows += count as usize;
+        }
+        require!(rows <= self.capacity.tokens, "a step of {rows} tokens exceeds {}", self.capacity.tokens);
+        let (graph_size, runs) = (step.graph_size as usize, batch.run_slots.len());
+        let fits_graph = graph_size == 0 || (rows == runs && runs <= graph_size);
+        require!(fits_graph, "{rows} tokens of {runs} sequences cannot use a graph of {graph_size}");
+
+        let mut plan = self.plan(&batch.run_slots, &batch.run_counts);
+        plan.batch.graph_size = (graph_size > 0).then_some(graph_size);
+        for (slot, sequence) in self.occupants(&admitted) {
+            if self.stage.samples() && sequence.sampler.penalties.is_some() {
+                let (prompt, generated) = sequence.tokens.split_at(sequence.prompt_length);
+                plan.histories.push((slot, prompt, generated));
+            }
+        }
+        Ok(plan)
+    }
+
+    fn sequence(&mut self, slot: u32) -> Result<&mut Sequence> {
+        let sequence = self.slots.get_mut(slot as usize).and_then(Option::as_mut);
+        sequence.ok_or_else(|| Error::Command(format!("slot {slot} holds no sequence")))
+    }
+
+    fn occupants<'a>(&'a self, slots: &[u32]) -> impl Iterator<Item = (Slot, &'a Sequence)> {
+        slots.iter().filter_map(|&slot| Some((Slot(slot), self.slots[slot as usize].as_ref()?)))
+    }
+
+    fn page(&self, page: u32) -> Result<PageId> {
+        require!((page as usize) < self.pages, "page {page} is outside the pool of {}", self.pages);
+        Ok(PageId(page))
+    }
+
+    fn admit(&mut self, admission: Admission) -> Result<()> {
+        let Admission { slot, prompt: mut tokens, generated, cached_tokens, pages, sampling, choice } = admission;
+        require!(self.slots.get(slot as usize).is_some_and(Option::is_none), "slot {slot} is not a free slot");
+        let sampling = sampling.ok_or_else(|| Error::Command(format!("slot {slot} has no sampling options")))?;
+        let prompt_length = tokens.len();
+        tokens.extend(generated);
+        let (length, computed) = (tokens.len(), cached_tokens as usize);
+        require!(computed < length, "slot {slot} has {computed} of its {length} tokens cached, and none to compute");
+        check_tokens(&tokens, self.vocabulary)?;
+        let pages = pages.into_iter().map(|page| self.page(page)).collect::<Result<_>>()?;
+        let sampler = Sampler::new(sampling, choice, self.vocabulary)?;
+        self.slots[slot as usize] =
+            Some(Sequence { tokens, prompt_length, length, computed, pages, sampler, last_step: 0 });
+        Ok(())
+    }
+
+    fn run(&mut self, slot: u32, count: usize) -> Result<()> {
+        let (step, stage, context) = (self.steps, self.stage, self.capacity.context);
+        let sequence = self.sequence(slot)?;
+        require!(sequence.last_step != step, "slot {slot} runs twice in one step");
+        let end = sequence.computed + count;
+        let available = if stage == Stage::Only { sequence.length } else { sequence.tokens.len() };
+        require!(count > 0 && end <= available, "slot {slot} runs {count} tokens up to {end}, but has {available}");
+        require!(end <= context, "slot {slot} runs to token {end}, past the context of {context}");
+        let pages = sequence.pages.len();
+        require!(end <= pages * PAGE_TOKENS, "slot {slot} runs to token {end} with only {pages} pages");
+        sequence.last_step = step;
+        sequence.computed = end;
+        sequence.length = sequence.length.max(end + 1);
+        Ok(())
+    }
+
+    /// The runs have been checked and counted as computed.
+    fn plan(&self, slots: &[u32], counts: &[u32]) -> Plan<'_> {
+        let (mut spans, mut chunks) = (Vec::with_capacity(slots.len()), Vec::new());
+        let (mut outputs, mut purposes) = (Vec::with_capacity(slots.len()), Vec::with_capacity(slots.len()));
+        let mut chunk_row = counts.iter().filter(|&&count| count == 1).count();
+        for ((slot, sequence), &count) in self.occupants(slots).zip(counts) {
+            let (start, end) = (sequence.computed - count as usize, sequence.computed);
+            let input = sequence.tokens.get(start..end).map_or(Input::LastChosen(slot), Input::Tokens);
+            let span = Span { input, position: start, pages: &sequence.pages[..end.div_ceil(PAGE_TOKENS)] };
+            let first_row = if count == 1 { spans.len() } else { chunk_row };
+            if count == 1 {
+                spans.push(span);
+            } else {
+                chunks.push(span);
+                chunk_row += count as usize;
+            }
+            if !self.stage.samples() {
+                continue;
+            }
+
+            let sampler = &sequence.sampler;
+            if let logprobs @ Some(_) = sampler.prompt_logprobs {
+                let following = sequence.tokens[..sequence.prompt_length].iter().take(end + 1).skip(start + 1);
+                for (row, &token) in (first_row..).zip(following) {
+                    outputs.push(Output { row, choice: Choice::Forced(token), slot: None, logprobs });
+                    purposes.push((slot, Purpose::PromptLogprobs));
+                }
+            }
+            if end >= sequence.tokens.len() {
+                let (row, choice) = (first_row + count as usize - 1, sampler.choice(end, end - sequence.prompt_length));
+                outputs.push(Output { row, choice, slot: Some(slot), logprobs: sampler.logprobs });
+                purposes.push((slot, sampler.logprobs.map_or(Purpose::Token, |_| Purpose::TokenWithLogprobs)));
+            }
+        }
+        spans.append(&mut chunks);
+        Plan { batch: Batch { spans, outputs, graph_size: None }, purposes, histories: Vec::new() }
+    }
+}

@@ -1,0 +1,8 @@
+//! Drives real workers over gRPC, as a coordinator would.
+
+mod checkpoint;
+mod device_schedule;
+mod layouts;
+mod protocol;
+mod recorder;
+mod replica;

@@ -1,0 +1,118 @@
+//! A back end that computes nothing, but queues and captures as a GPU does, and writes down what it is asked.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use flotilla_kernels::*;
+
+#[derive(Clone, Default)]
+pub struct Recorder {
+    log: Arc<Mutex<Vec<String>>>,
+    /// While set, no step finishes.
+    pub busy: Arc<AtomicBool>,
+    pub panics: Arc<AtomicBool>,
+    outputs: Vec<usize>,
+}
+
+/// Writes down its own end.
+pub struct Handle(&'static str, Recorder);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.1.note(format!("drop_{}", self.0)).unwrap();
+    }
+}
+
+impl Recorder {
+    fn note(&self, entry: impl Into<String>) -> Result<()> {
+        self.log.lock().unwrap().push(entry.into());
+        Ok(())
+    }
+
+    fn handle(&self, kind: &'static str, entry: impl Into<String>) -> Result<Handle> {
+        self.note(entry).map(|()| Handle(kind, self.clone()))
+    }
+
+    pub fn take_log(&self) -> String {
+        std::mem::take(&mut *self.log.lock().unwrap()).join(" ")
+    }
+
+    pub fn count(&self, entry: &str) -> usize {
+        self.log.lock().unwrap().iter().filter(|other| *other == entry).count()
+    }
+}
+
+#[rustfmt::skip]
+impl Backend for Recorder {
+    type Matrix = ();
+    type Vector = ();
+    type Activations = ();
+    type Normed = ();
+    type Logits = ();
+    type Rope = ();
+    type Attention = ();
+    type KvPool = ();
+    type Invitation = ();
+    type Group = Handle;
+    type Graph = Handle;
+
+    const STEPS_IN_FLIGHT: usize = 2;
+
+    fn memory(&self) -> Result<Option<Memory>> { Ok(Some(Memory { total: 8 << 30, free: 7 << 30, held: 1 << 30 })) }
+    fn matrix(&mut self, _: usize, _: &[WeightBlock<'_>]) -> Result<()> { self.note("matrix") }
+    fn vector(&mut self, _: &[f32]) -> Result<()> { Ok(()) }
+    fn activations(&mut self, _: usize) -> Result<()> { Ok(()) }
+    fn normed(&mut self, _: usize) -> Result<()> { Ok(()) }
+    fn logits(&mut self, _: usize) -> Result<()> { Ok(()) }
+    fn rope(&mut self, _: usize, _: &[f32]) -> Result<()> { Ok(()) }
+    fn attention(&mut self, _: AttentionShape) -> Result<()> { self.note("attention") }
+    fn page_bytes(&self, _: &()) -> usize { 1 << 20 }
+    fn kv_pool(&mut self, _: &(), pages: usize) -> Result<()> { self.note(format!("pool({pages})")) }
+    fn invite(&mut self) -> Result<((), Vec<u8>)> { Ok(((), vec![1])) }
+    fn host(&mut self, _: (), ranks: usize) -> Result<Handle> { self.handle("group", format!("host({ranks})")) }
+    fn join(&mut self, _: &[u8], rank: usize, ranks: usize) -> Result<Handle> {
+        self.handle("group", format!("join({rank}/{ranks})"))
+    }
+    fn reset_counts(&mut self, slot: Slot, _: &[u32], _: &[u32]) -> Result<()> {
+        self.note(format!("counts({})", slot.0))
+    }
+    fn begin(&mut self, batch: &Batch<'_>) -> Result<()> {
+        assert!(!self.panics.load(Ordering::SeqCst), "as ordered");
+        self.outputs.push(batch.outputs.len());
+        let spans: Vec<_> = batch.spans.iter().map(Span::tokens).collect();
+        let rows: Vec<_> = batch.outputs.iter().map(|output| output.row).collect();
+        self.note(format!("begin({spans:?}, {rows:?}, {})", batch.graph_size.unwrap_or(0)))
+    }
+    fn embed(&mut self, _: &(), _: usize, _: &mut ()) -> Result<()> { self.note("embed") }
+    fn normalise(&mut self, _: &(), _: &Norm<Self>, _: &mut ()) -> Result<()> { self.note("normalise") }
+    fn project(&mut self, _: &(), _: &Linear<Self>, _: &mut ()) -> Result<()> { self.note("project") }
+    fn project_gated(&mut self, _: &(), _: &Linear<Self>, _: &mut (), _: &mut ()) -> Result<()> { self.note("gated") }
+    fn project_residual(&mut self, _: &(), _: &Linear<Self>, residual: Residual<'_, Self>) -> Result<()> {
+        self.note(if residual.next.is_some() { "residual+norm" } else { "residual" })
+    }
+    fn attend(
+        &mut self, _: &(), _: &(), _: Option<(&Norm<Self>, &Norm<Self>)>, _: &mut (), _: &mut (), _: &mut (),
+    ) -> Result<()> { self.note("attend") }
+    fn project_logits(
+        &mut self, _: &(), outputs: Range<usize>, _: &Norm<Self>, _: &(), _: &mut (), _: &mut (),
+    ) -> Result<()> { self.note(format!("logits({outputs:?})")) }
+    fn sample(&mut self, _: &(), outputs: Range<usize>) -> Result<()> { self.note(format!("sample({outputs:?})")) }
+    fn all_reduce(&mut self, _: &mut Handle, _: &mut ()) -> Result<()> { self.note("all_reduce") }
+    fn gather_logits(&mut self, _: &mut Handle, rows: usize, _: &(), _: &mut (), _: &mut ()) -> Result<()> {
+        self.note(format!("gather({rows})"))
+    }
+    fn send(&mut self, _: &mut Handle, _: &()) -> Result<()> { self.note("send") }
+    fn receive(&mut self, _: &mut Handle, _: &mut ()) -> Result<()> { self.note("receive") }
+    fn finish(&mut self) -> Result<StepTicket> {
+        self.note("finish").map(|()| StepTicket(self.outputs.len() as u64 - 1))
+    }
+    fn poll(&mut self, step: StepTicket) -> Result<Option<Vec<Sampled>>> {
+        Ok((!self.busy.load(Ordering::SeqCst)).then(|| vec![Sampled::default(); self.outputs[step.0 as usize]]))
+    }
+    fn graph_sizes(&self) -> Vec<usize> { vec![1, 4] }
+    fn capture(&mut self, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<Handle> {
+        self.note("{").and(operations(self)).and(self.handle("graph", "}"))
+    }
+    fn replay(&mut self, _: &Handle) -> Result<()> { self.note("replay") }
+}
