@@ -1,1 +1,75 @@
 //! Turns OpenAI and gRPC requests into tokens, and tokens back into text.
+//!
+//! `http` and `grpc` each build a `request`, the `service` validates it against the `catalog`, and a `generation`
+//! streams its answer from a coordinator, through `text`.
+
+mod catalog;
+mod error;
+mod generation;
+mod grpc;
+mod http;
+mod limits;
+mod listeners;
+mod metrics;
+mod request;
+mod service;
+#[cfg(test)]
+mod tests;
+mod text;
+mod waiting;
+
+use std::sync::Arc;
+
+use flotilla_cluster::{Cluster, monitoring::Metrics};
+use tokio_util::sync::CancellationToken;
+
+use crate::{catalog::ModelState, service::Service};
+pub use crate::{error::Error, limits::Limits, listeners::Listeners};
+
+/// The public face of a cluster. Clones are handles on the same router.
+#[derive(Clone)]
+pub struct Router {
+    service: Arc<Service>,
+    cluster: Cluster,
+    metrics: Metrics,
+}
+
+impl Router {
+    /// Registers the router's series in `metrics`, all of which it will serve.
+    pub fn new(cluster: Cluster, limits: Limits, metrics: Metrics) -> Self {
+        Self { service: Arc::new(Service::new(limits, &metrics)), cluster, metrics }
+    }
+
+    /// Serves whatever models the cluster has. After `shutdown` it accepts nothing new, and returns once the requests
+    /// in flight have ended.
+    pub async fn serve(self, listeners: Listeners, shutdown: CancellationToken) -> Result<(), Error> {
+        let Self { service, cluster, metrics } = self;
+        let view = cluster.view().await.map_err(|error| Error::stopped("cluster's store", error))?;
+        let servers = futures::future::try_join(
+            http::serve(listeners.http, service.clone(), metrics, shutdown.clone()),
+            grpc::serve(listeners.grpc, service.clone(), shutdown),
+        );
+        tokio::select! {
+            outcome = servers => outcome.map(drop),
+            () = catalog::follow(view, &service.catalog, &service.metrics) => {
+                Err(Error::stopped("cluster's store", "it no longer reports changes"))
+            }
+        }
+    }
+
+    /// Waits, while [`Router::serve`] runs, until this model can answer or its checkpoint has proved unreadable.
+    pub async fn ready(&self, model: &str) -> Result<(), Error> {
+        let mut catalog = self.service.catalog.subscribe();
+        loop {
+            if let Ok(entry) = catalog.borrow_and_update().find(Some(model)) {
+                if let ModelState::Failed(cause) = &entry.state {
+                    return Err(Error::Model { model: model.to_owned(), cause: cause.clone() });
+                }
+                if entry.readiness().is_ok() {
+                    return Ok(());
+                }
+            }
+            catalog.changed().await.map_err(|error| Error::stopped("router", error))?;
+        }
+    }
+}

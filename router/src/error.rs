@@ -1,0 +1,104 @@
+//! Why a router cannot run, and why a request cannot be answered.
+
+use std::{fmt::Display, io};
+
+use tonic::{Code, Status};
+
+/// The most characters of a client's own text that an error repeats.
+const EXCERPT_CHARACTERS: usize = 80;
+
+/// Why a router cannot start, or has stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot listen for {protocol} on {host}:{port}: {cause}. Choose another with --host or {flag}")]
+    Listen { protocol: &'static str, flag: &'static str, host: String, port: u16, cause: io::Error },
+    #[error("cannot serve {model}: {cause}")]
+    Model { model: String, cause: String },
+    #[error("the {part} failed: {cause}")]
+    Stopped { part: &'static str, cause: String },
+}
+
+impl Error {
+    pub(crate) fn stopped(part: &'static str, cause: impl Display) -> Self {
+        Self::Stopped { part, cause: cause.to_string() }
+    }
+}
+
+/// What a client is told, in either protocol.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    pub kind: ErrorKind,
+    pub message: String,
+    /// The field at fault.
+    pub param: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Invalid,
+    ContextExceeded,
+    UnknownModel,
+    UnknownRoute,
+    WrongMethod,
+    TooLarge,
+    /// The client stopped sending or reading.
+    Stalled,
+    Overloaded,
+    Unavailable,
+    Internal,
+}
+
+pub type ApiResult<T> = Result<T, ApiError>;
+
+impl ErrorKind {
+    pub fn because(self, message: impl Into<String>) -> ApiError {
+        ApiError { kind: self, message: message.into(), param: None }
+    }
+
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Invalid => "invalid_request",
+            Self::ContextExceeded => "context_length_exceeded",
+            Self::UnknownModel => "model_not_found",
+            Self::UnknownRoute => "unknown_url",
+            Self::WrongMethod => "method_not_allowed",
+            Self::TooLarge => "request_too_large",
+            Self::Stalled => "client_stalled",
+            Self::Overloaded => "overloaded",
+            Self::Unavailable => "unavailable",
+            Self::Internal => "internal_error",
+        }
+    }
+}
+
+impl ApiError {
+    /// `complaint` completes a sentence that starts with the field's name.
+    pub fn field(param: impl Into<String>, complaint: impl Display) -> Self {
+        let param = param.into();
+        ErrorKind::Invalid.because(format!("`{param}` {complaint}")).at(param)
+    }
+
+    pub fn at(self, param: impl Into<String>) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+
+    /// What a coordinator's refusal or loss means for the client.
+    pub fn from_upstream(status: &Status) -> Self {
+        let cause = status.message();
+        match status.code() {
+            Code::InvalidArgument => ErrorKind::Invalid.because(cause),
+            Code::ResourceExhausted => ErrorKind::Overloaded.because(cause),
+            Code::Internal => ErrorKind::Internal.because(format!("generation failed: {cause}")),
+            _ => ErrorKind::Unavailable.because(format!("the replica cannot answer: {cause}")),
+        }
+    }
+}
+
+/// The start of a client's text, to quote in an error.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(EXCERPT_CHARACTERS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}

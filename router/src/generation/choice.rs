@@ -1,0 +1,116 @@
+//! Turns one sequence's tokens into the deltas of its answer.
+
+use std::{iter, sync::Arc};
+
+use flotilla_proto::internal::{self, GenerateUpdate, Logprobs};
+
+use super::{Delta, Finish, Opening, ScoredToken};
+use crate::{
+    request::ValidRequest,
+    text::{Detokenizer, StopMatcher},
+};
+
+pub struct Choice {
+    request: Arc<ValidRequest>,
+    index: u32,
+    /// Gathered until the first token, and `None` from then on.
+    prompt_scores: Option<Vec<Logprobs>>,
+    generated: u32,
+    characters: usize,
+    detokenizer: Detokenizer,
+    matcher: StopMatcher,
+    /// The text of the token in hand, kept to save an allocation a token.
+    piece: String,
+}
+
+impl Choice {
+    pub fn new(request: Arc<ValidRequest>, index: u32) -> Self {
+        Self {
+            index,
+            prompt_scores: Some(Vec::new()),
+            generated: 0,
+            characters: 0,
+            detokenizer: Detokenizer::continuing(request.special_tokens),
+            matcher: StopMatcher::new(&request.stops),
+            piece: String::new(),
+            request,
+        }
+    }
+
+    /// `None` while there is nothing for the client. A delta with a finish is the last, whatever the update says.
+    pub fn absorb(&mut self, mut update: GenerateUpdate) -> Option<Delta> {
+        let ending = update.finish();
+        if let Some(scores) = &mut self.prompt_scores {
+            scores.append(&mut update.prompt_logprobs);
+        }
+        if update.tokens.is_empty() && ending == internal::Finish::Unspecified {
+            return None;
+        }
+        let mut delta = Delta { index: self.index, ..Delta::default() };
+        if let Some(scores) = self.prompt_scores.take() {
+            self.open(&scores, update.cached_tokens, &mut delta);
+        }
+        let mut taken = 0;
+        while let (Some(&id), None) = (update.tokens.get(taken), &delta.finish) {
+            if let Some(alternatives) = self.request.sampling.logprobs {
+                delta.logprobs.push(ScoredToken::new(id, self.characters, update.logprobs.get(taken), alternatives));
+            }
+            taken += 1;
+            self.generated += 1;
+            let is_stop_token = ending == internal::Finish::StopToken && taken == update.tokens.len();
+            if let Some(tokenizer) = &self.request.model.tokenizer
+                && (!is_stop_token || self.request.include_stop_text)
+            {
+                self.detokenizer.push(tokenizer, id, &mut self.piece);
+                self.release_piece(&mut delta);
+            }
+        }
+        update.tokens.truncate(taken);
+        delta.tokens = update.tokens;
+        if delta.finish.is_none() && ending != internal::Finish::Unspecified {
+            self.close(ending, &mut delta);
+        }
+        Some(delta)
+    }
+
+    fn open(&mut self, scores: &[Logprobs], cached_tokens: u32, delta: &mut Delta) {
+        let prompt = self.request.prompt_of(self.index);
+        let scored = |alternatives: Option<u32>| {
+            let Some(alternatives) = alternatives else { return Vec::new() };
+            let offsets = prompt.echo.iter().flat_map(|echo| echo.offsets.iter().copied()).chain(iter::repeat(0));
+            let tokens = prompt.tokens.iter().zip(offsets).zip(iter::once(None).chain(scores.iter().map(Some)));
+            tokens.map(|((&id, offset), scores)| ScoredToken::new(id, offset, scores, alternatives)).collect()
+        };
+        delta.opening = Some(Opening { cached_tokens, prompt_logprobs: scored(self.request.prompt_logprobs) });
+        if let Some(echo) = &prompt.echo {
+            delta.text.push_str(&echo.text);
+            delta.logprobs = scored(self.request.sampling.logprobs);
+            self.characters = echo.characters;
+        }
+    }
+
+    fn release_piece(&mut self, delta: &mut Delta) {
+        self.characters += self.piece.chars().count();
+        let may_stop = self.generated > self.request.sampling.min_tokens;
+        if let Some(stop) = self.matcher.push(&self.request.stops, &self.piece, may_stop, &mut delta.text) {
+            if self.request.include_stop_text {
+                delta.text.push_str(stop);
+            }
+            delta.finish = Some(Finish::StopString(stop.to_owned()));
+        }
+        self.piece.clear();
+    }
+
+    fn close(&mut self, ending: internal::Finish, delta: &mut Delta) {
+        if let Some(tokenizer) = &self.request.model.tokenizer {
+            self.detokenizer.finish(tokenizer, &mut self.piece);
+            self.release_piece(delta);
+            self.matcher.flush(&mut delta.text);
+        }
+        delta.finish.get_or_insert(match (ending, delta.tokens.last()) {
+            (internal::Finish::Length, _) => Finish::Length,
+            (_, Some(&id)) if !self.request.model.eos_tokens.contains(&id) => Finish::StopToken(id),
+            _ => Finish::EndToken,
+        });
+    }
+}

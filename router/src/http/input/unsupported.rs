@@ -1,0 +1,88 @@
+//! Fields of OpenAI, vLLM and SGLang that would change the answer and that Flotilla cannot honour. Each is refused
+//! unless its value asks for nothing, as when a client library sends all its defaults.
+
+use serde_json::Value;
+
+use super::Fields;
+use crate::error::{ApiError, ApiResult};
+
+/// These ask for nothing when false, zero or empty.
+const SWITCHES: &[&str] = &[
+    "allowed_token_ids",
+    "audio",
+    "bad_words",
+    "chat_template",
+    "custom_logit_processor",
+    "documents",
+    "ebnf",
+    "functions",
+    "guided_choice",
+    "guided_grammar",
+    "guided_regex",
+    "json_schema",
+    "kv_transfer_params",
+    "logits_processors",
+    "logprob_token_ids",
+    "lora_path",
+    "mm_processor_kwargs",
+    "no_stop_trim",
+    "prediction",
+    "priority",
+    "prompt_embeds",
+    "regex",
+    "return_hidden_states",
+    "stop_regex",
+    "store",
+    "structural_tag",
+    "structured_outputs",
+    "suffix",
+    "use_beam_search",
+    "vllm_xargs",
+];
+
+type IsNeutral = fn(&Value) -> bool;
+
+const OTHERS: &[(&str, IsNeutral)] = &[
+    ("function_call", |value| value == "none" || value == "auto"),
+    ("guided_json", |_| false),
+    ("length_penalty", |value| value.as_f64() == Some(1.0)),
+    ("modalities", |value| value.as_array().is_some_and(|kinds| kinds.iter().all(|kind| kind == "text"))),
+    ("response_format", |value| is_off(value) || value["type"] == "text"),
+    ("tool_choice", |value| value == "none" || value == "auto"),
+    ("verbosity", |value| value == "medium"),
+    ("web_search_options", |_| false),
+];
+
+fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(on) => !on,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.values().all(Value::is_null),
+    }
+}
+
+pub fn refuse_unsupported(fields: &Fields) -> ApiResult<()> {
+    let switches = SWITCHES.iter().map(|&name| (name, is_off as IsNeutral));
+    for (name, is_neutral) in switches.chain(OTHERS.iter().copied()) {
+        if fields.peek(name).is_some_and(|value| !is_neutral(value)) {
+            return Err(unsupported(name));
+        }
+    }
+    let number = |name| fields.peek(name).map(Value::as_f64);
+    if number("best_of").is_some_and(|best_of| best_of != Some(1.0) && Some(best_of) != number("n")) {
+        return Err(ApiError::field("best_of", "is not supported, unless it is 1 or equals `n`"));
+    }
+    let may_call_tools = fields.peek("tool_choice").is_none_or(|choice| choice != "none");
+    if may_call_tools && fields.peek("tools").is_some_and(|tools| !is_off(tools)) {
+        let cure = "Leave them out, or set `tool_choice` to \"none\" to only describe them to the model";
+        return Err(ApiError::field("tools", format!("cannot be called: tool calling is not supported. {cure}")));
+    }
+    Ok(())
+}
+
+pub fn unsupported(name: &str) -> ApiError {
+    ApiError::field(name, "is not supported with this value. Leave it out")
+}

@@ -1,0 +1,48 @@
+//! The router's two public ports.
+
+use std::{io, net::SocketAddr};
+
+use tokio::net::{TcpListener, TcpSocket, lookup_host};
+
+use crate::Error;
+
+/// Thousands of clients may connect at once, and one that finds the queue full retries only after a second.
+const BACKLOG: u32 = 16384;
+
+/// The router's two public ports, bound and not yet served.
+pub struct Listeners {
+    pub(crate) http: TcpListener,
+    pub(crate) grpc: TcpListener,
+    http_address: SocketAddr,
+    grpc_address: SocketAddr,
+}
+
+impl Listeners {
+    /// Port 0 picks a free port.
+    pub async fn bind(host: &str, http_port: u16, grpc_port: u16) -> Result<Self, Error> {
+        let failed =
+            |protocol, flag, port| move |cause| Error::Listen { protocol, flag, host: host.into(), port, cause };
+        let (http, http_address) = listen(host, http_port).await.map_err(failed("HTTP", "--port", http_port))?;
+        let (grpc, grpc_address) = listen(host, grpc_port).await.map_err(failed("gRPC", "--grpc-port", grpc_port))?;
+        Ok(Self { http, grpc, http_address, grpc_address })
+    }
+
+    pub fn http_address(&self) -> SocketAddr {
+        self.http_address
+    }
+
+    pub fn grpc_address(&self) -> SocketAddr {
+        self.grpc_address
+    }
+}
+
+async fn listen(host: &str, port: u16) -> io::Result<(TcpListener, SocketAddr)> {
+    // Of a name with both kinds of address, such as `localhost`, IPv4 is the one that every machine can bind.
+    let address = lookup_host((host.trim_matches(['[', ']']), port)).await?.min_by_key(SocketAddr::is_ipv6);
+    let address = address.ok_or_else(|| io::Error::other("the host has no address"))?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    let address = socket.local_addr()?;
+    Ok((socket.listen(BACKLOG)?, address))
+}

@@ -1,0 +1,82 @@
+//! The one form that both protocols give a request, and the checks that make it a [`ValidRequest`].
+//! Numbers are wide here, so that each range is checked in one place.
+
+mod conversation;
+mod prompt;
+mod sampling;
+#[cfg(test)]
+mod tests;
+mod tokenize;
+mod valid;
+
+use serde_json::{Map, Value};
+
+pub use tokenize::{TokenizeInput, TokenizeRequest, Tokenized};
+pub use valid::{ValidPrompt, ValidRequest};
+
+pub struct Request {
+    pub model: Option<String>,
+    pub input: Input,
+    pub options: Options,
+}
+
+pub enum Input {
+    Chat(Chat),
+    Prompts { prompts: Vec<Prompt>, echo: bool },
+}
+
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<i64>),
+}
+
+#[derive(Default)]
+pub struct Chat {
+    /// In OpenAI's form, not yet checked.
+    pub messages: Vec<Value>,
+    /// Described to the model, which is not to call them.
+    pub tools: Option<Value>,
+    pub variables: Map<String, Value>,
+    pub add_generation_prompt: Option<bool>,
+    pub continue_final_message: bool,
+}
+
+/// `None` takes the default.
+#[derive(Default)]
+pub struct Options {
+    pub max_tokens: Option<i64>,
+    pub min_tokens: Option<i64>,
+    pub n: Option<i64>,
+    pub seed: Option<i64>,
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    pub presence_penalty: Option<f64>,
+    pub frequency_penalty: Option<f64>,
+    pub logit_bias: Vec<(i64, f64)>,
+    pub stop: Vec<String>,
+    pub stop_token_ids: Vec<i64>,
+    pub ignore_eos: bool,
+    pub include_stop_str_in_output: bool,
+    /// The number of alternatives to report with each token's logprob.
+    pub logprobs: Option<i64>,
+    pub prompt_logprobs: Option<i64>,
+    pub add_special_tokens: Option<bool>,
+    pub skip_special_tokens: Option<bool>,
+    pub truncate_prompt_tokens: Option<i64>,
+    pub cache_salt: String,
+    pub forced_token_ids: Vec<i64>,
+    pub return_token_ids: bool,
+}
+
+impl Input {
+    /// The field that errors about the prompt name.
+    fn field(&self) -> &'static str {
+        match self {
+            Self::Chat(_) => "messages",
+            Self::Prompts { .. } => "prompt",
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Tokenising for its own sake.
+
+use super::Chat;
+use crate::{
+    catalog::Model,
+    error::{ApiError, ApiResult, ErrorKind},
+    text::{EncodeError, Overflow},
+};
+
+/// Clients count texts that do not fit the context, so the bound is only on the work and the memory.
+const MAX_TOKENS: usize = 1 << 20;
+
+pub struct TokenizeRequest {
+    pub model: Option<String>,
+    pub input: TokenizeInput,
+    pub add_special_tokens: Option<bool>,
+    pub return_token_strs: bool,
+}
+
+pub enum TokenizeInput {
+    Text(String),
+    Chat(Chat),
+}
+
+pub struct Tokenized {
+    pub tokens: Vec<u32>,
+    pub token_strs: Option<Vec<String>>,
+    pub max_model_len: u32,
+}
+
+impl TokenizeInput {
+    pub fn either(prompt: Option<String>, chat: Chat) -> ApiResult<Self> {
+        match (prompt, chat.messages.is_empty()) {
+            (Some(text), true) => Ok(Self::Text(text)),
+            (None, false) => Ok(Self::Chat(chat)),
+            _ => Err(ApiError::field("prompt", "or `messages` must be given, and not both")),
+        }
+    }
+}
+
+impl TokenizeRequest {
+    pub fn run(self, model: &Model, context: u32) -> ApiResult<Tokenized> {
+        let (field, text, add_by_default) = match self.input {
+            TokenizeInput::Text(text) => ("prompt", text, true),
+            TokenizeInput::Chat(chat) => ("messages", chat.render(model)?, false),
+        };
+        let (tokenizer, limit) = (model.tokenizer_for(field)?, MAX_TOKENS.max(context as usize));
+        let encoded =
+            tokenizer.encode(&text, self.add_special_tokens.unwrap_or(add_by_default), Overflow::Refuse(limit));
+        let tokens = encoded.map_err(|error| match error {
+            EncodeError::TooLong { .. } => ApiError::field(field, format!("has more than {limit} tokens. Split it")),
+            EncodeError::Failed(_) => ErrorKind::Invalid.because(error.to_string()).at(field),
+        })?;
+        let spell = |&id: &u32| tokenizer.spelling(id).unwrap_or_default();
+        let token_strs = self.return_token_strs.then(|| tokens.iter().map(spell).collect());
+        Ok(Tokenized { tokens, token_strs, max_model_len: context })
+    }
+}

@@ -1,0 +1,108 @@
+//! What the router can do, whichever protocol asks.
+
+use std::{num::NonZero, sync::Arc, thread::available_parallelism};
+
+use flotilla_cluster::monitoring::Metrics;
+use tokio::sync::{Semaphore, watch};
+
+use crate::{
+    Limits,
+    catalog::{Catalog, Entry, ModelCard},
+    error::{ApiResult, ErrorKind},
+    generation::{Generation, Identity},
+    metrics::RouterMetrics,
+    request::{Input, Request, TokenizeRequest, Tokenized, ValidRequest},
+    text::{Detokenizer, SpecialTokens},
+    waiting::{Reservation, WaitingRoom},
+};
+
+/// Work on more than this takes turns, so that many large requests neither exhaust memory nor delay small ones.
+const LARGE_BYTES: usize = 256 << 10;
+
+pub struct Service {
+    pub limits: Limits,
+    pub catalog: watch::Sender<Catalog>,
+    pub metrics: RouterMetrics,
+    pub waiting_room: Arc<WaitingRoom>,
+    large_jobs: Arc<Semaphore>,
+}
+
+/// A request that is ready for a replica.
+pub struct Prepared {
+    identity: Identity,
+    request: ValidRequest,
+}
+
+impl Service {
+    pub fn new(limits: Limits, metrics: &Metrics) -> Self {
+        Self {
+            catalog: watch::Sender::default(),
+            metrics: RouterMetrics::register(metrics),
+            waiting_room: WaitingRoom::new(limits.max_waiting_bytes),
+            large_jobs: Arc::new(Semaphore::new(available_parallelism().map_or(1, NonZero::get).div_ceil(2))),
+            limits,
+        }
+    }
+
+    /// Runs `job` where it cannot hold up other requests' tokens. `input` is the size of what it works on.
+    pub async fn work_on<T: Send + 'static>(
+        self: &Arc<Self>,
+        input: Reservation,
+        job: impl FnOnce(&Self) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let turn = if input.bytes() > LARGE_BYTES { self.large_jobs.clone().acquire_owned().await.ok() } else { None };
+        let service = self.clone();
+        off_loop(move || {
+            let _held = (turn, input);
+            job(&service)
+        })
+        .await
+    }
+
+    /// Blocks, as do [`Self::tokenize`] and [`Self::detokenize`]: call them in [`Self::work_on`].
+    pub fn prepare(&self, request: Request) -> ApiResult<Prepared> {
+        let entry = self.entry(request.model.as_deref())?;
+        let prefix = if matches!(request.input, Input::Chat(_)) { "chatcmpl" } else { "cmpl" };
+        Ok(Prepared {
+            identity: Identity::new(prefix, request.model.clone().unwrap_or_else(|| entry.name().to_owned())),
+            request: ValidRequest::new(request, entry.model()?.clone(), entry.context_length()?, &self.limits)?,
+        })
+    }
+
+    pub async fn start(&self, Prepared { identity, request }: Prepared) -> ApiResult<Generation> {
+        let reservation = self.waiting_room.reserve(request.waiting_bytes())?;
+        // Replicas may have come and gone while the prompt was tokenised.
+        let entry = self.entry(Some(&identity.model))?;
+        Generation::start(&entry, identity, request, reservation, self.limits.stalled_reader_timeout).await
+    }
+
+    pub fn tokenize(&self, request: TokenizeRequest) -> ApiResult<Tokenized> {
+        let entry = self.entry(request.model.as_deref())?;
+        request.run(entry.model()?, entry.context_length()?)
+    }
+
+    pub fn detokenize(&self, model: Option<&str>, tokens: &[i64]) -> ApiResult<String> {
+        let entry = self.entry(model)?;
+        let model = entry.model()?;
+        let (tokenizer, tokens) = (model.tokenizer_for("tokens")?, model.check_tokens("tokens", tokens)?);
+        Ok(Detokenizer::from_start(SpecialTokens::Keep).decode(tokenizer, &tokens))
+    }
+
+    pub fn models(&self) -> Vec<ModelCard> {
+        self.catalog.borrow().cards()
+    }
+
+    pub fn model(&self, name: Option<&str>) -> ApiResult<ModelCard> {
+        let entry = self.entry(name)?;
+        entry.card(name.unwrap_or(entry.name()))
+    }
+
+    fn entry(&self, name: Option<&str>) -> ApiResult<Arc<Entry>> {
+        self.catalog.borrow().find(name).cloned()
+    }
+}
+
+pub async fn off_loop<T: Send + 'static>(job: impl FnOnce() -> ApiResult<T> + Send + 'static) -> ApiResult<T> {
+    let outcome = tokio::task::spawn_blocking(job).await;
+    outcome.map_err(|error| ErrorKind::Internal.because(format!("handling the request failed: {error}")))?
+}

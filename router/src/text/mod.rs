@@ -1,0 +1,14 @@
+//! From text to tokens and back. Nothing here is asynchronous or knows a protocol.
+
+mod detokenizer;
+#[cfg(test)]
+pub mod samples;
+mod stop;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+pub use detokenizer::{Detokenizer, SpecialTokens};
+pub use stop::{StopMatcher, StopStrings};
+pub use template::{ChatTemplate, Conversation, Ending};
+pub use tokenizer::{EncodeError, Overflow, Tokenizer};
