@@ -57,7 +57,7 @@ pub async fn run(args: Args) -> Result<()> {
     // Workloads that finished before a failure are still worth their figures.
     if !summaries.is_empty() {
         let text = if args.json { report::json(&client.model, &summaries)? } else { report::table(&summaries) };
-        writeln!(io::stdout(), "{text}")?;
+        io::stdout().write_all((text + "\n").as_bytes())?;
     }
     outcome
 }
