@@ -14,6 +14,9 @@ use tonic::transport::{Channel, Endpoint, Error, Server, server::TcpIncoming};
 /// The public body limit is the only one that a request should meet, and a step may admit many prompts at once.
 const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
 const STREAM_WINDOW_BYTES: u32 = 16 << 20;
+/// Thousands of tokens. Once a router leaves this much unread, a sequence's updates merge at the coordinator
+/// instead of piling up as tiny frames, too many of which make HTTP/2 close the connection.
+const UPDATES_WINDOW_BYTES: u32 = 64 << 10;
 /// HTTP/2's largest, so that streams whose readers stall do not hold up the others on their connection.
 const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -24,12 +27,12 @@ const MAX_RESET_STREAMS: usize = 1 << 20;
 
 /// A client of the coordinator at `host:port`. It connects on first use, and again after a failure.
 pub fn coordinator_client(address: &str) -> Result<CoordinatorClient<Channel>, Error> {
-    Ok(CoordinatorClient::new(channel(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    Ok(CoordinatorClient::new(channel(address, UPDATES_WINDOW_BYTES)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 /// A client of the worker at `host:port`. It connects on first use.
 pub fn worker_client(address: &str) -> Result<WorkerClient<Channel>, Error> {
-    Ok(WorkerClient::new(channel(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    Ok(WorkerClient::new(channel(address, STREAM_WINDOW_BYTES)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 /// Serves until the future is dropped.
@@ -55,18 +58,81 @@ fn server() -> Server {
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_concurrent_streams(None)
         .http2_max_pending_accept_reset_streams(Some(MAX_RESET_STREAMS))
-        .http2_max_local_error_reset_streams(Some(MAX_RESET_STREAMS))
+        .http2_max_local_error_reset_streams(None)
         .http2_keepalive_interval(Some(KEEP_ALIVE_INTERVAL))
         .http2_keepalive_timeout(Some(KEEP_ALIVE_TIMEOUT))
 }
 
-fn channel(address: &str) -> Result<Channel, Error> {
+fn channel(address: &str, stream_window_bytes: u32) -> Result<Channel, Error> {
     Ok(Endpoint::from_shared(format!("http://{address}"))?
         .tcp_nodelay(true)
         .connect_timeout(CONNECT_TIMEOUT)
-        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_stream_window_size(stream_window_bytes)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        // Tokens already on their way to a cancelled stream count as the peer's errors, by default up to 1,024.
+        .http2_max_local_error_reset_streams(None)
         .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
         .keep_alive_timeout(KEEP_ALIVE_TIMEOUT)
         .connect_lazy())
+}
+
+#[cfg(test)]
+mod tests {
+    use flotilla_proto::internal::{GenerateRequest, GenerateUpdate};
+    use futures::{StreamExt, future::try_join_all, stream};
+    use tokio::{sync::watch, time::timeout};
+    use tonic::{Request, Response, Status};
+
+    use super::*;
+
+    /// Every stream gets an update at once, and another at each beat.
+    struct Metronome(watch::Receiver<()>);
+
+    #[tonic::async_trait]
+    impl Coordinator for Metronome {
+        type GenerateStream = stream::BoxStream<'static, Result<GenerateUpdate, Status>>;
+
+        async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<Self::GenerateStream>, Status> {
+            let update = GenerateUpdate { tokens: request.into_inner().prompt, ..GenerateUpdate::default() };
+            let mut beats = self.0.clone();
+            beats.mark_changed();
+            let beats = stream::unfold(beats, async |mut beats| beats.changed().await.ok().map(|()| ((), beats)));
+            Ok(Response::new(beats.map(move |()| Ok(update.clone())).boxed()))
+        }
+    }
+
+    async fn start() -> (watch::Sender<()>, CoordinatorClient<Channel>) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let client = coordinator_client(&listener.local_addr().unwrap().to_string()).unwrap();
+        let (beat, beats) = watch::channel(());
+        tokio::spawn(serve_coordinator(listener, Metronome(beats)));
+        (beat, client)
+    }
+
+    #[tokio::test]
+    async fn thousands_of_streams_open_at_once_and_cancelling_them_spares_the_others() {
+        let (beat, client) = start().await;
+        let open = async || client.clone().generate(GenerateRequest::default()).await.map(Response::into_inner);
+        let mut bystander = open().await.unwrap();
+        let streams =
+            timeout(Duration::from_secs(120), try_join_all((0..5000).map(|_| open()))).await.unwrap().unwrap();
+        beat.send_replace(());
+        drop(streams);
+        while beat.receiver_count() > 2 {
+            beat.send_replace(());
+            bystander.message().await.unwrap().unwrap();
+        }
+        let mut latecomer = open().await.unwrap();
+        latecomer.message().await.unwrap().unwrap();
+        beat.send_replace(());
+        bystander.message().await.unwrap().unwrap();
+    }
+
+    #[tokio::test]
+    async fn messages_above_the_default_limit_pass_both_ways() {
+        let (_beat, mut client) = start().await;
+        let prompt = vec![u32::MAX; 1 << 20];
+        let reply = client.generate(GenerateRequest { prompt: prompt.clone(), ..GenerateRequest::default() }).await;
+        assert!(reply.unwrap().into_inner().message().await.unwrap().unwrap().tokens == prompt);
+    }
 }

@@ -1,0 +1,98 @@
+//! Groups of flags, and the parsers of their values.
+
+mod device;
+mod limits;
+mod model;
+pub mod values;
+
+use std::ffi::OsString;
+
+pub use device::DeviceChoice;
+pub use limits::LimitFlags;
+pub use model::ModelFlags;
+
+/// vLLM has a few flags with one dash and two letters, which clap cannot declare.
+pub fn respell(argument: OsString) -> OsString {
+    match argument.to_str() {
+        Some(text) if matches!(text.split('=').next(), Some("-tp" | "-pp" | "-dp")) => format!("-{text}").into(),
+        _ => argument,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+    use flotilla_cluster::{Dtype, ModelOptions};
+
+    use super::*;
+    use crate::{Cli, Command, serve};
+
+    fn serve(flags: &str) -> Result<serve::Args, String> {
+        let arguments = ["flotilla", "serve"].into_iter().chain(flags.split(' ')).map(|it| respell(it.into()));
+        match Cli::try_parse_from(arguments).map_err(|error| error.to_string())?.command {
+            Command::Serve(args) => Ok(*args),
+            _ => unreachable!(),
+        }
+    }
+
+    #[test]
+    fn every_flag_of_serve_has_its_variable_and_is_in_the_manual() {
+        Cli::command().debug_assert();
+        let manual = include_str!("../../../docs/cli.md");
+        let command = Cli::command();
+        for flag in command.find_subcommand("serve").unwrap().get_arguments().filter(|it| !it.is_hide_set()) {
+            let name = flag.get_long().unwrap_or("model");
+            assert_eq!(flag.get_env().unwrap(), &*format!("FLOTILLA_{}", name.to_uppercase().replace('-', "_")));
+            for long in flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default()) {
+                assert!(manual.contains(&format!("`--{long}`")), "--{long} is not in docs/cli.md");
+            }
+        }
+    }
+
+    #[test]
+    fn no_flags_give_the_default_options() {
+        assert_eq!(serve("m").unwrap().model.options(), ModelOptions::default());
+    }
+
+    #[test]
+    fn other_engines_spellings_mean_the_same() {
+        let expected = ModelOptions {
+            dtype: Dtype::Float16,
+            tp: Some(2),
+            pp: Some(3),
+            max_model_len: Some(8192),
+            max_num_seqs: 7,
+            prefix_caching: false,
+            cuda_graphs: false,
+            ..ModelOptions::default()
+        };
+        for flags in [
+            "m --dtype half -tp 2 -pp=3 --max-model-len 8K --max-num-seqs 7 --no-enable-prefix-caching --enforce-eager",
+            "--model-path m --dtype float16 --tp-size 2 --pp-size 3 --context-length 8192 --max-running-requests 7 \
+             --disable-radix-cache --disable-cuda-graph",
+        ] {
+            let model = serve(flags).unwrap().model;
+            assert_eq!((model.source(), model.options()), ("m", expected.clone()), "{flags}");
+        }
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_with_its_flag() {
+        for (flag, value) in [
+            ("--tp", "0"),
+            ("--pp", "-1"),
+            ("--ep", "2"),
+            ("--max-num-seqs", "many"),
+            ("--gpu-memory-utilization", "90"),
+            ("--gpu-memory-utilization", "NaN"),
+            ("--max-logprobs", "129"),
+            ("--max-body-bytes", "3parsecs"),
+            ("--stalled-reader-timeout", "0"),
+            ("--served-model-name", ""),
+            ("--port", "70000"),
+        ] {
+            let error = serve(&format!("m {flag}={value}")).err().unwrap();
+            assert!(error.contains(flag) && error.contains(value), "{error}");
+        }
+    }
+}

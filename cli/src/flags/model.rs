@@ -1,0 +1,164 @@
+//! Which model to serve, and how.
+
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use flotilla_cluster::{Dtype, LoadFormat, ModelOptions, ModelSpec};
+use flotilla_models::Checkpoint;
+
+use super::values::{count, fraction};
+
+const MOST_RANKS: u32 = 1024;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model options")]
+pub struct ModelFlags {
+    /// A name on the Hugging Face Hub, or a folder
+    #[arg(env = "FLOTILLA_MODEL", required_unless_present = "model_path", help_heading = None)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    model: Option<String>,
+
+    /// MODEL, as SGLang and vLLM spell it
+    #[arg(long, alias = "model", hide = true, value_parser = NonEmptyStringValueParser::new())]
+    model_path: Option<String>,
+
+    /// A branch, tag or commit on the Hub [default: main]
+    #[arg(long, env = "FLOTILLA_REVISION")]
+    pub revision: Option<String>,
+
+    /// What clients call the model; repeat it for more names [default: MODEL]
+    #[arg(long, env = "FLOTILLA_SERVED_MODEL_NAME", value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    served_model_name: Vec<String>,
+
+    /// The type of weights and KV on a GPU: auto, bfloat16 or float16. The CPU computes in float32
+    #[arg(long, env = "FLOTILLA_DTYPE", default_value = "auto", value_parser = dtype)]
+    dtype: Dtype,
+
+    /// auto or safetensors; or dummy, for random weights
+    #[arg(long, env = "FLOTILLA_LOAD_FORMAT", value_name = "FORMAT", default_value = "auto", value_parser = load_format)]
+    load_format: LoadFormat,
+
+    /// Workers that share each layer
+    #[arg(long, env = "FLOTILLA_TP", value_name = "N", value_parser = count::<1, MOST_RANKS>)]
+    #[arg(aliases = ["tensor-parallel-size", "tp-size"])]
+    tp: Option<u32>,
+
+    /// Pipeline stages
+    #[arg(long, env = "FLOTILLA_PP", value_name = "N", value_parser = count::<1, MOST_RANKS>)]
+    #[arg(aliases = ["pipeline-parallel-size", "pp-size"])]
+    pp: Option<u32>,
+
+    /// Replicas: whole copies of the model
+    #[arg(long, env = "FLOTILLA_DP", value_name = "N", value_parser = count::<1, MOST_RANKS>)]
+    #[arg(aliases = ["data-parallel-size", "dp-size"])]
+    dp: Option<u32>,
+
+    /// Workers that share a layer's experts; dense models take only 1
+    #[arg(long, env = "FLOTILLA_EP", value_name = "N", value_parser = expert_ranks)]
+    #[arg(aliases = ["expert-parallel-size", "ep-size"])]
+    ep: Option<u32>,
+
+    /// The most tokens of prompt and output together [default: the model's context]
+    #[arg(long, env = "FLOTILLA_MAX_MODEL_LEN", value_name = "N", value_parser = count::<1, { 1 << 30 }>)]
+    #[arg(alias = "context-length")]
+    max_model_len: Option<u32>,
+
+    /// The most sequences that run at once on a replica
+    #[arg(long, env = "FLOTILLA_MAX_NUM_SEQS", value_name = "N", value_parser = count::<1, 65_536>)]
+    #[arg(alias = "max-running-requests", default_value_t = ModelOptions::default().max_num_seqs)]
+    max_num_seqs: u32,
+
+    /// The most tokens in one step [default: 8192 on a GPU, 512 on the CPU]
+    #[arg(long, env = "FLOTILLA_MAX_NUM_BATCHED_TOKENS", value_name = "N", value_parser = count::<1, { 1 << 20 }>)]
+    #[arg(alias = "chunked-prefill-size")]
+    max_num_batched_tokens: Option<u32>,
+
+    /// The most sequences that a replica takes beyond --max-num-seqs
+    #[arg(long, env = "FLOTILLA_MAX_WAITING_REQUESTS", value_name = "N", value_parser = count::<0, { 1 << 20 }>)]
+    #[arg(alias = "max-queued-requests", default_value_t = ModelOptions::default().max_waiting_requests)]
+    max_waiting_requests: u32,
+
+    /// The share of a GPU's memory for weights, activations and KV
+    #[arg(long, env = "FLOTILLA_GPU_MEMORY_UTILIZATION", value_name = "FRACTION", value_parser = fraction)]
+    #[arg(alias = "mem-fraction-static", default_value_t = ModelOptions::default().gpu_memory_utilization)]
+    gpu_memory_utilization: f32,
+
+    /// The size of the KV pool, in pages of 16 tokens [default: what fits]
+    #[arg(long, env = "FLOTILLA_NUM_GPU_BLOCKS_OVERRIDE", value_name = "N", value_parser = count::<1, { 1 << 24 }>)]
+    #[arg(visible_alias = "kv-pages")]
+    num_gpu_blocks_override: Option<u32>,
+
+    /// Never reuse the KV of earlier requests
+    #[arg(long, env = "FLOTILLA_NO_ENABLE_PREFIX_CACHING", value_parser = BoolishValueParser::new())]
+    #[arg(alias = "disable-radix-cache")]
+    no_enable_prefix_caching: bool,
+
+    /// The default, as vLLM spells it
+    #[arg(long, hide = true, overrides_with = "no_enable_prefix_caching")]
+    enable_prefix_caching: bool,
+
+    /// Launch every kernel by itself, without CUDA graphs
+    #[arg(long, env = "FLOTILLA_ENFORCE_EAGER", value_parser = BoolishValueParser::new())]
+    #[arg(alias = "disable-cuda-graph")]
+    enforce_eager: bool,
+}
+
+impl ModelFlags {
+    pub fn source(&self) -> &str {
+        self.model_path.as_deref().or(self.model.as_deref()).unwrap_or_default()
+    }
+
+    /// What clients call the model.
+    pub fn name(&self) -> &str {
+        self.served_model_name.first().map_or(self.source(), String::as_str)
+    }
+
+    pub fn options(&self) -> ModelOptions {
+        ModelOptions {
+            dtype: self.dtype,
+            load_format: self.load_format,
+            tp: self.tp,
+            pp: self.pp,
+            dp: self.dp,
+            max_model_len: self.max_model_len,
+            max_num_seqs: self.max_num_seqs,
+            max_num_batched_tokens: self.max_num_batched_tokens,
+            max_waiting_requests: self.max_waiting_requests,
+            gpu_memory_utilization: self.gpu_memory_utilization,
+            kv_pages: self.num_gpu_blocks_override,
+            prefix_caching: self.enable_prefix_caching || !self.no_enable_prefix_caching,
+            cuda_graphs: !self.enforce_eager,
+        }
+    }
+
+    pub fn spec(&self, checkpoint: &Checkpoint) -> ModelSpec {
+        ModelSpec {
+            name: self.name().to_owned(),
+            aliases: self.served_model_name.iter().skip(1).cloned().collect(),
+            source: checkpoint.name().to_owned(),
+            commit: Some(checkpoint.commit().to_owned()).filter(|commit| !commit.is_empty()),
+            options: self.options(),
+        }
+    }
+}
+
+fn dtype(text: &str) -> Result<Dtype, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Ok(Dtype::Auto),
+        "bfloat16" | "bf16" => Ok(Dtype::Bfloat16),
+        "float16" | "fp16" | "f16" | "half" => Ok(Dtype::Float16),
+        "float32" | "fp32" | "f32" | "float" => Ok(Dtype::Float32),
+        _ => Err("give auto, bfloat16, float16 or float32"),
+    }
+}
+
+fn load_format(text: &str) -> Result<LoadFormat, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" | "safetensors" => Ok(LoadFormat::Safetensors),
+        "dummy" => Ok(LoadFormat::Dummy),
+        _ => Err("give auto, safetensors or dummy"),
+    }
+}
+
+fn expert_ranks(text: &str) -> Result<u32, &'static str> {
+    count::<1, 1>(text).map_err(|_| "every supported model is dense, with no experts to spread; use --tp or --pp")
+}
