@@ -1,1 +1,31 @@
-//! The CUDA back end.
+//! The CUDA back end. Its libraries are loaded, and its kernels compiled, when it starts.
+
+// Nearly every file here calls a C API.
+#![allow(unsafe_code)]
+
+mod attention;
+mod attention_work;
+mod backend;
+mod blas;
+mod catalog;
+mod compile;
+mod device;
+mod kernel;
+mod libraries;
+mod memory;
+mod nccl;
+mod product;
+mod rowwise;
+mod sampler;
+mod staging;
+mod streamed;
+mod tensors;
+mod tuning;
+mod upload;
+
+pub use backend::CudaBackend;
+pub use catalog::compile_catalog;
+pub use device::{DeviceInfo, devices};
+pub use nccl::shared_device_env;
+#[doc(hidden)]
+pub use tuning::{StreamPlan, Tuning};

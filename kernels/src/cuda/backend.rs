@@ -1,0 +1,387 @@
+//! `Backend` for one CUDA device.
+
+use std::ops::Range;
+use std::rc::{Rc, Weak};
+
+use super::attention::{self, Attention, KvPool, Operands, Rope, StagedWork};
+use super::attention_work::{AttentionWork, DecodeItem, PromptTile};
+use super::device::{Device, Graph};
+use super::memory::{Address, DeviceBuffer};
+use super::nccl::{self, Communicator, Group};
+use super::product::{Product, Products};
+use super::rowwise::RandomRows;
+use super::sampler::Sampler;
+use super::staging::Staging;
+use super::tensors::{Normed, Tensor};
+use super::tuning::Tuning;
+use super::upload::Uploader;
+use super::{libraries, streamed};
+use crate::{
+    AttentionShape, Backend, Batch, Capacity, Dtype, Input, Inspect, Linear, Memory, Norm, PAGE_TOKENS, PageId,
+    Residual, Result, Sampled, Slot, StepTicket, WeightBlock,
+};
+
+const LARGEST_GRAPH: usize = 512;
+/// Room for padding items and for the alignment of each array.
+const METADATA_SLACK: usize = 4096;
+
+/// The current batch, as it lies on the device.
+#[derive(Clone, Copy, Default)]
+struct Staged {
+    rows: usize,
+    tokens: Address,
+    output_rows: Address,
+    attention: StagedWork,
+}
+
+/// Runs in bfloat16 or float16 on one card of the Ampere generation or later.
+pub struct CudaBackend {
+    device: Rc<Device>,
+    capacity: Capacity,
+    hopper: bool,
+    products: Products,
+    sampler: Sampler,
+    staging: Staging,
+    uploader: Option<Uploader>,
+    last_chosen: DeviceBuffer,
+    work: AttentionWork,
+    /// Set by the first attention shape, since all layers share one division of the batch.
+    busy_items: Option<usize>,
+    staged: Staged,
+    groups: Vec<Weak<Communicator>>,
+}
+
+fn norm_parts(norm: &Norm<CudaBackend>) -> (&Tensor, f32) {
+    (&norm.weight, norm.epsilon)
+}
+
+fn of_normed<'a>(tokens: usize, normed: &'a Normed, weight: &'a Tensor, bias: Option<&'a Tensor>) -> Product<'a> {
+    Product { tokens, input: &normed.values, normed: Some(normed), weight, bias }
+}
+
+impl CudaBackend {
+    pub fn new(ordinal: usize, dtype: Dtype, capacity: Capacity) -> Result<Self> {
+        Self::with_tuning(ordinal, dtype, capacity, Tuning::default())
+    }
+
+    #[doc(hidden)]
+    pub fn with_tuning(ordinal: usize, dtype: Dtype, capacity: Capacity, tuning: Tuning) -> Result<Self> {
+        let device = Device::open(ordinal, dtype)?;
+        libraries::NVRTC.load()?;
+        let hopper = device.capability == 90 && tuning.hopper_paths;
+        let metadata_bytes = capacity.tokens * (2 * size_of::<u32>() + size_of::<PromptTile>())
+            + capacity.sequences
+                * (size_of::<DecodeItem>() + capacity.context.div_ceil(PAGE_TOKENS) * size_of::<PageId>())
+            + Sampler::metadata_bytes(&capacity)
+            + METADATA_SLACK;
+        Ok(Self {
+            sampler: Sampler::new(&device, &capacity)?,
+            products: Products::new(&device, tuning, hopper)?,
+            staging: Staging::new(
+                &device,
+                Self::STEPS_IN_FLIGHT + 1,
+                metadata_bytes,
+                Sampler::result_bytes(&capacity),
+            )?,
+            uploader: None,
+            last_chosen: DeviceBuffer::zeroed(&device, capacity.sequences * size_of::<u32>())?,
+            work: AttentionWork::default(),
+            busy_items: None,
+            staged: Staged::default(),
+            groups: Vec::new(),
+            device,
+            capacity,
+            hopper,
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn tuning(&mut self) -> &mut Tuning {
+        &mut self.products.tuning
+    }
+
+    fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+        Tensor::zeroed(&self.device, self.device.dtype, rows, width)
+    }
+}
+
+impl Backend for CudaBackend {
+    type Matrix = Tensor;
+    type Vector = Tensor;
+    type Activations = Tensor;
+    type Normed = Normed;
+    type Logits = Tensor;
+    type Rope = Rope;
+    type Attention = Attention;
+    type KvPool = KvPool;
+    type Invitation = Vec<u8>;
+    type Group = Group;
+    type Graph = Graph;
+
+    const STEPS_IN_FLIGHT: usize = 3;
+
+    fn memory(&self) -> Result<Option<Memory>> {
+        self.device.memory().map(Some)
+    }
+
+    fn matrix(&mut self, columns: usize, blocks: &[WeightBlock<'_>]) -> Result<Tensor> {
+        let matrix = self.tensor(blocks.iter().map(WeightBlock::rows).sum(), columns)?;
+        let mut first_row = 0;
+        for block in blocks {
+            match *block {
+                WeightBlock::Stored(stored) => {
+                    let uploader = self.uploader.take().map_or_else(|| Uploader::new(&self.device), Ok)?;
+                    self.uploader.insert(uploader).copy(&stored, &matrix, first_row)?;
+                }
+                WeightBlock::Random { rows, seed, std, first_index, row_stride } => {
+                    let part =
+                        RandomRows { first_row, rows, seed, deviation: std, first_index, index_stride: row_stride };
+                    self.products.rowwise.fill_random(&matrix, part)?;
+                }
+            }
+            first_row += block.rows();
+        }
+        Ok(matrix)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Tensor> {
+        let vector = self.tensor(1, values.len())?;
+        vector.write(values)?;
+        Ok(vector)
+    }
+
+    fn activations(&mut self, width: usize) -> Result<Tensor> {
+        self.tensor(self.capacity.tokens, width)
+    }
+
+    fn normed(&mut self, width: usize) -> Result<Normed> {
+        let values = self.tensor(self.capacity.tokens.max(self.capacity.sequences), width)?;
+        Ok(Normed { values, squares: streamed::squares_buffer(&self.device, width)?, pending: None })
+    }
+
+    fn logits(&mut self, width: usize) -> Result<Tensor> {
+        Tensor::zeroed(&self.device, Dtype::F32, self.capacity.sequences, width)
+    }
+
+    fn rope(&mut self, _head_size: usize, table: &[f32]) -> Result<Rope> {
+        let buffer = DeviceBuffer::zeroed(&self.device, size_of_val(table))?;
+        buffer.write(0, table)?;
+        Ok(Rope(buffer))
+    }
+
+    fn attention(&mut self, shape: AttentionShape) -> Result<Attention> {
+        let blocks = self.products.tuning.decode_blocks_a_multiprocessor;
+        let busy_items = *self.busy_items.get_or_insert(attention::busy_items(&self.device, &shape, blocks));
+        Attention::new(&self.device, shape, self.hopper, busy_items)
+    }
+
+    fn page_bytes(&self, attention: &Attention) -> usize {
+        attention.page_bytes()
+    }
+
+    fn kv_pool(&mut self, attention: &Attention, pages: usize) -> Result<KvPool> {
+        // Pools come last: the weights are in, and steps are about to start.
+        self.uploader = None;
+        self.products.load_kernels()?;
+        attention.pool(&self.device, pages)
+    }
+
+    fn invite(&mut self) -> Result<(Vec<u8>, Vec<u8>)> {
+        nccl::new_ticket().map(|ticket| (ticket.clone(), ticket))
+    }
+
+    fn host(&mut self, invitation: Vec<u8>, ranks: usize) -> Result<Group> {
+        self.join(&invitation, 0, ranks)
+    }
+
+    fn join(&mut self, ticket: &[u8], rank: usize, ranks: usize) -> Result<Group> {
+        let group = Group::join(&self.device, ticket, rank, ranks)?;
+        self.groups.retain(|group| group.strong_count() > 0);
+        self.groups.push(group.watch());
+        Ok(group)
+    }
+
+    fn reset_counts(&mut self, slot: Slot, prompt: &[u32], generated: &[u32]) -> Result<()> {
+        self.sampler.reset_counts(slot, prompt, generated)
+    }
+
+    fn begin(&mut self, batch: &Batch<'_>) -> Result<()> {
+        let mut tokens = Vec::new();
+        for span in &batch.spans {
+            match span.input {
+                Input::Tokens(known) => tokens.extend_from_slice(known),
+                Input::LastChosen(slot) => tokens.push(!slot.0),
+            }
+        }
+        let mut output_rows: Vec<u32> = batch.outputs.iter().map(|output| output.row as u32).collect();
+        if let Some(size) = batch.graph_size {
+            assert!(tokens.len() == batch.spans.len() && tokens.len() <= size);
+            tokens.resize(size, 0);
+            output_rows.resize(size, 0);
+        }
+        let (work, sampler) = (&mut self.work, &mut self.sampler);
+        work.plan(batch, self.busy_items.unwrap_or(1));
+        // A graph's size fixes the length of every array before the pages, and so every address that it uses.
+        self.staged = self.staging.begin(|writer, places| {
+            let staged = Staged {
+                rows: tokens.len(),
+                tokens: writer.array(&tokens)?,
+                output_rows: writer.array(&output_rows)?,
+                attention: StagedWork {
+                    items: writer.array(&work.items)?,
+                    item_count: work.items.len(),
+                    tiles: writer.array(&work.tiles)?,
+                    tile_count: work.tiles.len(),
+                    pages: writer.array(&work.pages)?,
+                },
+            };
+            sampler.stage(&batch.outputs, writer, places).map(|()| staged)
+        })?;
+        Ok(())
+    }
+
+    fn embed(&mut self, table: &Tensor, first_token: usize, hidden: &mut Tensor) -> Result<()> {
+        let inputs = [self.staged.tokens, self.last_chosen.address];
+        self.products.rowwise.embed(table, first_token, inputs, self.staged.rows, hidden)
+    }
+
+    fn normalise(&mut self, hidden: &Tensor, norm: &Norm<Self>, out: &mut Normed) -> Result<()> {
+        self.products.normalise(hidden, self.staged.rows, Some((norm_parts(norm), out)))
+    }
+
+    fn project(&mut self, input: &Normed, linear: &Linear<Self>, out: &mut Tensor) -> Result<()> {
+        self.products.plain(of_normed(self.staged.rows, input, &linear.weight, linear.bias.as_ref()), out)
+    }
+
+    fn project_gated(
+        &mut self,
+        input: &Normed,
+        linear: &Linear<Self>,
+        scratch: &mut Tensor,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        self.products.gated(of_normed(self.staged.rows, input, &linear.weight, linear.bias.as_ref()), scratch, out)
+    }
+
+    fn project_residual(&mut self, input: &Tensor, linear: &Linear<Self>, residual: Residual<'_, Self>) -> Result<()> {
+        let (Residual { hidden, group, next }, tokens) = (residual, self.staged.rows);
+        let product = Product { tokens, input, normed: None, weight: &linear.weight, bias: linear.bias.as_ref() };
+        let next = next.map(|(norm, out)| (norm_parts(norm), out));
+        let Some(group) = group else { return self.products.residual(product, hidden, next) };
+        // The old hidden state enters the sum once.
+        if group.rank == 0 {
+            self.products.residual(product, hidden, None)?;
+        } else {
+            self.products.plain(product, hidden)?;
+        }
+        group.all_reduce(hidden, tokens)?;
+        self.products.normalise(hidden, tokens, next)
+    }
+
+    fn attend(
+        &mut self,
+        attention: &Attention,
+        rope: &Rope,
+        head_norms: Option<(&Norm<Self>, &Norm<Self>)>,
+        qkv: &mut Tensor,
+        pool: &mut KvPool,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let head_norms = head_norms.map(|(query, key)| [query, key].map(norm_parts));
+        attention.attend(&self.staged.attention, Operands { rope, head_norms, qkv, pool, out })
+    }
+
+    fn project_logits(
+        &mut self,
+        hidden: &Tensor,
+        outputs: Range<usize>,
+        norm: &Norm<Self>,
+        head: &Tensor,
+        scratch: &mut Normed,
+        logits: &mut Tensor,
+    ) -> Result<()> {
+        if outputs.is_empty() {
+            return Ok(());
+        }
+        let picked = self.staged.output_rows + (outputs.start * size_of::<u32>()) as u64;
+        self.products.rowwise.normalise(hidden, picked, outputs.len(), norm_parts(norm), scratch)?;
+        self.products.plain(of_normed(outputs.len(), scratch, head, None), logits)
+    }
+
+    fn sample(&mut self, logits: &Tensor, outputs: Range<usize>) -> Result<()> {
+        self.sampler.sample(logits, outputs, self.last_chosen.address, self.staging.results())
+    }
+
+    fn all_reduce(&mut self, group: &mut Group, values: &mut Tensor) -> Result<()> {
+        group.all_reduce(values, self.staged.rows)
+    }
+
+    fn gather_logits(
+        &mut self,
+        group: &mut Group,
+        rows: usize,
+        part: &Tensor,
+        scratch: &mut Tensor,
+        whole: &mut Tensor,
+    ) -> Result<()> {
+        if rows == 0 {
+            return Ok(());
+        }
+        group.all_gather(part, rows, scratch)?;
+        self.products.rowwise.join_columns(scratch, part, rows, whole)
+    }
+
+    fn send(&mut self, edge: &mut Group, values: &Tensor) -> Result<()> {
+        edge.send(values, self.staged.rows)
+    }
+
+    fn receive(&mut self, edge: &mut Group, values: &mut Tensor) -> Result<()> {
+        edge.receive(values, self.staged.rows)
+    }
+
+    fn finish(&mut self) -> Result<StepTicket> {
+        self.staging.finish()
+    }
+
+    fn poll(&mut self, step: StepTicket) -> Result<Option<Vec<Sampled>>> {
+        let results = self.staging.poll(step)?;
+        // Checked afterwards, since a step that lost a peer may end with wrong values.
+        self.groups.iter().filter_map(Weak::upgrade).try_for_each(|group| group.check())?;
+        Ok(results)
+    }
+
+    fn graph_sizes(&self) -> Vec<usize> {
+        let largest = self.capacity.sequences.min(self.capacity.tokens).min(LARGEST_GRAPH);
+        let sizes = [1, 2, 4, 8].into_iter().chain((16..largest).step_by(16));
+        sizes.filter(|&size| size < largest).chain([largest]).collect()
+    }
+
+    fn capture(&mut self, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<Graph> {
+        self.device.begin_capture()?;
+        let recorded = operations(self);
+        let graph = self.device.end_capture();
+        recorded.and(graph)
+    }
+
+    fn replay(&mut self, graph: &Graph) -> Result<()> {
+        graph.launch()
+    }
+}
+
+impl Inspect for CudaBackend {
+    fn write_activations(&mut self, buffer: &mut Tensor, values: &[f32]) -> Result<()> {
+        buffer.write(values)
+    }
+
+    fn read_activations(&mut self, buffer: &Tensor, rows: usize) -> Result<Vec<f32>> {
+        buffer.read(rows)
+    }
+
+    fn write_logits(&mut self, buffer: &mut Tensor, values: &[f32]) -> Result<()> {
+        buffer.write(values)
+    }
+
+    fn read_logits(&mut self, buffer: &Tensor, rows: usize) -> Result<Vec<f32>> {
+        buffer.read(rows)
+    }
+}

@@ -1,0 +1,118 @@
+//! Device memory, and host memory that the device can reach.
+
+use std::ffi::c_void;
+use std::rc::Rc;
+
+use bytemuck::Pod;
+use cudarc::driver::sys;
+
+use super::device::{Check, Device};
+use crate::Result;
+
+/// An address on the device; 0 is null.
+pub type Address = sys::CUdeviceptr;
+
+pub struct DeviceBuffer {
+    pub address: Address,
+    bytes: usize,
+    device: Rc<Device>,
+}
+
+impl DeviceBuffer {
+    /// Kernels rely on padding being zero.
+    pub fn zeroed(device: &Rc<Device>, bytes: usize) -> Result<Self> {
+        let (mut address, bytes) = (0, bytes.max(1));
+        // SAFETY: the driver only writes the address.
+        unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }
+            .during(&format!("allocating {} MiB", bytes.div_ceil(1 << 20)))?;
+        device.held_bytes.set(device.held_bytes.get() + bytes);
+        let buffer = Self { address, bytes, device: device.clone() };
+        buffer.clear(0, bytes)?;
+        Ok(buffer)
+    }
+
+    fn range(&self, offset: usize, bytes: usize) -> Address {
+        assert!(offset + bytes <= self.bytes, "{bytes} bytes at {offset} lie outside a buffer of {}", self.bytes);
+        self.address + offset as u64
+    }
+
+    pub fn clear(&self, offset: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the range is inside the buffer.
+        unsafe { sys::cuMemsetD8Async(self.range(offset, bytes), 0, bytes, self.device.fenced_stream()) }
+            .during("clearing memory")
+    }
+
+    /// Queues a copy. Ordinary memory has been read when this returns; a [`HostBuffer`] is read when the copy runs.
+    pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
+        let bytes = size_of_val(values);
+        // SAFETY: both ranges are valid, and freeing a `HostBuffer` waits for the device.
+        unsafe {
+            sys::cuMemcpyHtoDAsync_v2(
+                self.range(offset, bytes),
+                values.as_ptr().cast(),
+                bytes,
+                self.device.fenced_stream(),
+            )
+        }
+        .during("copying to the device")
+    }
+
+    /// Waits for the device, then reads from the buffer's start.
+    pub fn read<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
+        self.device.synchronise()?;
+        let (mut values, bytes) = (vec![T::zeroed(); count], count * size_of::<T>());
+        // SAFETY: both ranges are valid, and the copy has ended when the call returns.
+        unsafe { sys::cuMemcpyDtoH_v2(values.as_mut_ptr().cast(), self.range(0, bytes), bytes) }
+            .during("copying from the device")?;
+        Ok(values)
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        self.device.held_bytes.set(self.device.held_bytes.get() - self.bytes);
+        // SAFETY: queued work ends before the memory is freed.
+        unsafe {
+            sys::cuStreamSynchronize(self.device.stream);
+            sys::cuMemFree_v2(self.address);
+        }
+    }
+}
+
+/// Page-locked memory, at the same address on the host and the device. Its owner orders the two by events.
+pub struct HostBuffer {
+    start: *mut c_void,
+    bytes: usize,
+    device: Rc<Device>,
+}
+
+impl HostBuffer {
+    pub fn new(device: &Rc<Device>, bytes: usize) -> Result<Self> {
+        let (mut start, bytes) = (std::ptr::null_mut(), bytes.max(1));
+        // SAFETY: the memory is initialised only after it has been allocated.
+        unsafe {
+            sys::cuMemHostAlloc(&mut start, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP).during("pinning host memory")?;
+            start.cast::<u8>().write_bytes(0, bytes);
+        }
+        Ok(Self { start, bytes, device: device.clone() })
+    }
+
+    pub fn address(&self) -> Address {
+        self.start as Address
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the allocation is initialised and this long, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.bytes) }
+    }
+}
+
+impl Drop for HostBuffer {
+    fn drop(&mut self) {
+        // SAFETY: queued work ends before the memory is freed.
+        unsafe {
+            sys::cuStreamSynchronize(self.device.stream);
+            sys::cuMemFreeHost(self.start);
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Groups over NCCL. Communicators do not block, so every wait has a deadline and a group can be aborted.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::rc::{Rc, Weak};
+use std::sync::{OnceLock, mpsc};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+
+use super::device::Device;
+use super::libraries;
+use super::memory::Address;
+use super::tensors::Tensor;
+use crate::{Dtype, Error, Result};
+
+const CALL_DEADLINE: Duration = Duration::from_secs(120);
+const ABORT_DEADLINE: Duration = Duration::from_secs(15);
+
+/// A plain number, since a newer NCCL may return one that an enum lacks.
+type Status = c_int;
+const SUCCESS: Status = 0;
+const IN_PROGRESS: Status = 7;
+
+type Transfer = unsafe extern "C" fn(Address, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
+
+/// cudarc's own loader never tries `libnccl.so.2`, the only name in a runtime install.
+struct Api {
+    unique_id: unsafe extern "C" fn(*mut ncclUniqueId) -> Status,
+    init: unsafe extern "C" fn(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut ncclConfig_t) -> Status,
+    async_error: unsafe extern "C" fn(ncclComm_t, *mut Status) -> Status,
+    error_string: unsafe extern "C" fn(Status) -> *const c_char,
+    last_error: unsafe extern "C" fn(ncclComm_t) -> *const c_char,
+    abort: unsafe extern "C" fn(ncclComm_t) -> Status,
+    all_reduce:
+        unsafe extern "C" fn(Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> Status,
+    all_gather: unsafe extern "C" fn(Address, Address, usize, ncclDataType_t, ncclComm_t, CUstream) -> Status,
+    send: Transfer,
+    receive: Transfer,
+}
+
+impl Api {
+    fn get() -> Result<&'static Self> {
+        static API: OnceLock<Api> = OnceLock::new();
+        fn symbol<F: Copy>(name: &str) -> Result<F> {
+            // SAFETY: each field of `Api` has the signature that nccl.h gives its symbol.
+            let symbol = unsafe { libraries::NCCL.load()?.get::<F>(name.as_bytes()) };
+            symbol.map(|symbol| *symbol).map_err(|_| Error::Unavailable(format!("this NCCL lacks {name}; upgrade it")))
+        }
+        let api = Self {
+            unique_id: symbol("ncclGetUniqueId")?,
+            init: symbol("ncclCommInitRankConfig")?,
+            async_error: symbol("ncclCommGetAsyncError")?,
+            error_string: symbol("ncclGetErrorString")?,
+            last_error: symbol("ncclGetLastError")?,
+            abort: symbol("ncclCommAbort")?,
+            all_reduce: symbol("ncclAllReduce")?,
+            all_gather: symbol("ncclAllGather")?,
+            send: symbol("ncclSend")?,
+            receive: symbol("ncclRecv")?,
+        };
+        Ok(API.get_or_init(|| api))
+    }
+
+    fn failure(&self, status: Status) -> Error {
+        // SAFETY: both return strings that NCCL owns, and the last error is not a communicator's.
+        let [kind, detail] =
+            unsafe { [(self.error_string)(status), (self.last_error)(null_mut())].map(|text| CStr::from_ptr(text)) };
+        Error::Collective(format!("NCCL failed: {} {}", kind.to_string_lossy(), detail.to_string_lossy()).trim().into())
+    }
+}
+
+/// What each rank must set where several share one GPU, which NCCL allows only between hosts.
+pub fn shared_device_env(rank: usize) -> Vec<(String, String)> {
+    let host = format!("flotilla-rank-{rank}");
+    [("NCCL_HOSTID", host.as_str()), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .into()
+}
+
+pub fn new_ticket() -> Result<Vec<u8>> {
+    let (api, mut id) = (Api::get()?, ncclUniqueId { internal: [0; 128] });
+    // SAFETY: NCCL only writes the id.
+    match unsafe { (api.unique_id)(&mut id) } {
+        SUCCESS => Ok(bytemuck::cast_slice(&id.internal).to_vec()),
+        status => Err(api.failure(status)),
+    }
+}
+
+fn non_blocking_config() -> ncclConfig_t {
+    const UNSET: c_int = c_int::MIN;
+    ncclConfig_t {
+        size: size_of::<ncclConfig_t>(),
+        magic: 0xcafe_beef,
+        version: 22800,
+        blocking: 0,
+        cgaClusterSize: UNSET,
+        minCTAs: UNSET,
+        maxCTAs: UNSET,
+        netName: null(),
+        splitShare: UNSET,
+        trafficClass: UNSET,
+        commName: null(),
+        collnetEnable: UNSET,
+        CTAPolicy: UNSET,
+        shrinkShare: UNSET,
+        nvlsCTAs: UNSET,
+        nChannelsPerNetPeer: UNSET,
+        nvlinkCentricSched: UNSET,
+    }
+}
+
+fn data_type(tensor: &Tensor) -> ncclDataType_t {
+    match tensor.dtype {
+        Dtype::Bf16 => ncclDataType_t::ncclBfloat16,
+        Dtype::F16 => ncclDataType_t::ncclFloat16,
+        Dtype::F32 => ncclDataType_t::ncclFloat32,
+    }
+}
+
+fn elements(tensor: &Tensor, rows: usize) -> usize {
+    assert!(rows <= tensor.rows);
+    rows * tensor.stride
+}
+
+pub struct Communicator {
+    api: &'static Api,
+    handle: ncclComm_t,
+    device: Rc<Device>,
+}
+
+impl Communicator {
+    fn status(&self) -> Status {
+        let mut status = SUCCESS;
+        // SAFETY: the communicator is alive.
+        match unsafe { (self.api.async_error)(self.handle, &mut status) } {
+            SUCCESS => status,
+            failed => failed,
+        }
+    }
+
+    /// Fails once a peer has been lost.
+    pub fn check(&self) -> Result<()> {
+        match self.status() {
+            SUCCESS | IN_PROGRESS => Ok(()),
+            status => Err(self.api.failure(status)),
+        }
+    }
+
+    /// Waits until a call has been queued, so that later work is ordered after it.
+    fn settle(&self, mut status: Status) -> Result<()> {
+        let started = Instant::now();
+        while status == IN_PROGRESS {
+            match started.elapsed() {
+                waited if waited > CALL_DEADLINE => {
+                    return Err(Error::Collective(format!("NCCL did not reach its peers in {CALL_DEADLINE:?}")));
+                }
+                waited if waited > Duration::from_millis(2) => std::thread::sleep(Duration::from_millis(1)),
+                _ => std::thread::yield_now(),
+            }
+            status = self.status();
+        }
+        if status == SUCCESS { Ok(()) } else { Err(self.api.failure(status)) }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        let (abort, handle, (aborted, wait)) = (self.api.abort, self.handle as usize, mpsc::channel());
+        // SAFETY: nothing uses the communicator again.
+        std::thread::spawn(move || aborted.send(unsafe { abort(handle as *mut c_void as ncclComm_t) }));
+        if wait.recv_timeout(ABORT_DEADLINE).is_err() {
+            // Its kernels still hold the stream, and only the end of the process frees it.
+            tracing::error!("NCCL did not abort in {ABORT_DEADLINE:?}; exiting");
+            std::process::abort();
+        }
+    }
+}
+
+pub struct Group {
+    communicator: Rc<Communicator>,
+    pub(super) rank: usize,
+    ranks: usize,
+}
+
+impl Group {
+    pub(super) fn join(device: &Rc<Device>, ticket: &[u8], rank: usize, ranks: usize) -> Result<Self> {
+        let internal = bytemuck::cast_slice(ticket).try_into();
+        let id = ncclUniqueId { internal: internal.map_err(|_| Error::Collective("the ticket is not NCCL's".into()))? };
+        let (api, mut handle, mut config) = (Api::get()?, null_mut(), non_blocking_config());
+        // SAFETY: NCCL copies the config, and writes the handle before it returns.
+        let status = unsafe { (api.init)(&mut handle, ranks as c_int, id, rank as c_int, &mut config) };
+        if handle.is_null() {
+            return Err(api.failure(status));
+        }
+        let communicator = Rc::new(Communicator { api, handle, device: device.clone() });
+        communicator.settle(status)?;
+        Ok(Self { communicator, rank, ranks })
+    }
+
+    pub(super) fn watch(&self) -> Weak<Communicator> {
+        Rc::downgrade(&self.communicator)
+    }
+
+    fn call(&self, call: impl FnOnce(&Api, ncclComm_t, CUstream) -> Status) -> Result<()> {
+        let Communicator { api, handle, device } = &*self.communicator;
+        self.communicator.settle(call(api, *handle, device.fenced_stream()))
+    }
+
+    pub(super) fn all_reduce(&self, values: &Tensor, rows: usize) -> Result<()> {
+        let (at, count, kind) = (values.address(), elements(values, rows), data_type(values));
+        // SAFETY: the tensor holds that many elements.
+        self.call(|api, handle, stream| unsafe {
+            (api.all_reduce)(at, at, count, kind, ncclRedOp_t::ncclSum, handle, stream)
+        })
+    }
+
+    pub(super) fn all_gather(&self, part: &Tensor, rows: usize, gathered: &Tensor) -> Result<()> {
+        let (count, kind) = (elements(part, rows), data_type(part));
+        assert!(count * self.ranks <= elements(gathered, gathered.rows));
+        // SAFETY: both sizes were checked above.
+        self.call(|api, handle, stream| unsafe {
+            (api.all_gather)(part.address(), gathered.address(), count, kind, handle, stream)
+        })
+    }
+
+    pub(super) fn send(&self, values: &Tensor, rows: usize) -> Result<()> {
+        let (count, kind) = (elements(values, rows), data_type(values));
+        // SAFETY: the tensor holds that many elements.
+        self.call(|api, handle, stream| unsafe { (api.send)(values.address(), count, kind, 1, handle, stream) })
+    }
+
+    pub(super) fn receive(&self, values: &Tensor, rows: usize) -> Result<()> {
+        let (count, kind) = (elements(values, rows), data_type(values));
+        // SAFETY: the tensor holds that many elements.
+        self.call(|api, handle, stream| unsafe { (api.receive)(values.address(), count, kind, 0, handle, stream) })
+    }
+}

@@ -1,0 +1,89 @@
+//! Projections with what follows them. A few tokens on Hopper take one streamed kernel; anything else takes
+//! cuBLASLt and then a row-wise kernel.
+
+use std::rc::Rc;
+
+use super::blas::{Blas, Update};
+use super::device::Device;
+use super::rowwise::Rowwise;
+use super::streamed::{Ending, Streamed};
+use super::tensors::{Normed, Tensor};
+use super::tuning::{MAX_STREAMED_TOKENS, Tuning};
+use crate::{Dtype, Result};
+
+/// `input[tokens] weightᵀ + bias`.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    pub tokens: usize,
+    pub input: &'a Tensor,
+    /// The same input, where it comes from a norm.
+    pub normed: Option<&'a Normed>,
+    pub weight: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+}
+
+impl Product<'_> {
+    /// Kernels rely on this for every address that they form.
+    pub fn assert_fits(&self, outputs: usize, out: &Tensor) {
+        assert!(self.input.width == self.weight.width && self.bias.is_none_or(|bias| bias.width == self.weight.rows));
+        assert!(outputs <= out.width && self.tokens <= self.input.rows.min(out.rows));
+    }
+}
+
+/// A norm's weight and epsilon, and where its result goes.
+pub type NextNorm<'a> = ((&'a Tensor, f32), &'a mut Normed);
+
+pub struct Products {
+    pub tuning: Tuning,
+    pub rowwise: Rowwise,
+    streamed: Option<Streamed>,
+    blas: Blas,
+}
+
+impl Products {
+    pub fn new(device: &Rc<Device>, tuning: Tuning, hopper: bool) -> Result<Self> {
+        let (rowwise, streamed) = (Rowwise::new(device), hopper.then(|| Streamed::new(device)));
+        Ok(Self { tuning, rowwise, streamed, blas: Blas::new(device)? })
+    }
+
+    /// It depends on the tokens alone, so a norm that one product leaves pending reaches one that can finish it.
+    fn streamed(&self, tokens: usize) -> Option<&Streamed> {
+        self.streamed.as_ref().filter(|_| tokens <= self.tuning.streamed_tokens.min(MAX_STREAMED_TOKENS))
+    }
+
+    /// Leaves nothing to compile or load in a later step.
+    pub fn load_kernels(&self) -> Result<()> {
+        self.streamed.as_ref().map_or(Ok(()), Streamed::load)
+    }
+
+    pub fn plain(&mut self, product: Product<'_>, out: &Tensor) -> Result<()> {
+        match self.streamed(product.tokens) {
+            Some(streamed) => streamed.run(&self.tuning, product, Ending::Plain, out),
+            None => self.blas.run(product, Update::Replace, out),
+        }
+    }
+
+    pub fn gated(&mut self, product: Product<'_>, scratch: &Tensor, out: &Tensor) -> Result<()> {
+        if let Some(streamed) = self.streamed(product.tokens) {
+            return streamed.run(&self.tuning, product, Ending::Gated, out);
+        }
+        self.blas.run(product, Update::Replace, scratch)?;
+        self.rowwise.gate(scratch, product.tokens, out)
+    }
+
+    pub fn residual(&mut self, product: Product<'_>, hidden: &Tensor, next: Option<NextNorm<'_>>) -> Result<()> {
+        match self.streamed(product.tokens) {
+            // Only bfloat16 has the range to hold a hidden state that is weighted but not yet scaled.
+            Some(streamed) if hidden.dtype == Dtype::Bf16 => {
+                return streamed.run(&self.tuning, product, Ending::Residual(next), hidden);
+            }
+            Some(streamed) => streamed.run(&self.tuning, product, Ending::Residual(None), hidden)?,
+            None => self.blas.run(product, Update::Add, hidden)?,
+        }
+        self.normalise(hidden, product.tokens, next)
+    }
+
+    pub fn normalise(&self, hidden: &Tensor, tokens: usize, next: Option<NextNorm<'_>>) -> Result<()> {
+        next.map_or(Ok(()), |(norm, out)| self.rowwise.normalise(hidden, 0, tokens, norm, out))
+    }
+}

@@ -1,0 +1,90 @@
+//! Carries each step's metadata to the device, and its results back.
+
+use std::rc::Rc;
+
+use bytemuck::Pod;
+
+use super::device::{Device, Event};
+use super::memory::{Address, DeviceBuffer, HostBuffer};
+use super::sampler::{self, ResultPlace};
+use crate::{Error, Result, Sampled, StepTicket};
+
+/// Appends arrays to a step's metadata. Arrays of the same lengths in the same order get the same addresses in
+/// every step, which is what lets a graph find them.
+pub struct Writer<'a> {
+    bytes: &'a mut [u8],
+    used: usize,
+    base: Address,
+}
+
+impl Writer<'_> {
+    pub fn array<T: Pod>(&mut self, values: &[T]) -> Result<Address> {
+        let (start, values) = (self.used.next_multiple_of(16), bytemuck::cast_slice(values));
+        self.used = start + values.len();
+        let room = self.bytes.get_mut(start..self.used);
+        room.ok_or_else(|| Error::Unsupported("a step is larger than the back end's capacity".into()))?
+            .copy_from_slice(values);
+        Ok(self.base + start as u64)
+    }
+}
+
+/// The host memory of one step in flight.
+struct Lane {
+    metadata: HostBuffer,
+    results: HostBuffer,
+    places: Vec<ResultPlace>,
+    done: Event,
+}
+
+pub struct Staging {
+    on_device: DeviceBuffer,
+    lanes: Vec<Lane>,
+    /// The step being built.
+    current: StepTicket,
+}
+
+impl Staging {
+    pub fn new(device: &Rc<Device>, lanes: usize, metadata_bytes: usize, result_bytes: usize) -> Result<Self> {
+        let lane = |_| {
+            let (metadata, results) =
+                (HostBuffer::new(device, metadata_bytes)?, HostBuffer::new(device, result_bytes)?);
+            Ok(Lane { metadata, results, places: Vec::new(), done: Event::new(device)? })
+        };
+        let lanes = (0..lanes).map(lane).collect::<Result<_>>()?;
+        Ok(Self { on_device: DeviceBuffer::zeroed(device, metadata_bytes)?, lanes, current: StepTicket(0) })
+    }
+
+    fn lane_of(&self, step: StepTicket) -> usize {
+        step.0 as usize % self.lanes.len()
+    }
+
+    /// Lets `fill` write the metadata and say where results will lie, then queues the copy.
+    pub fn begin<T>(&mut self, fill: impl FnOnce(&mut Writer<'_>, &mut Vec<ResultPlace>) -> Result<T>) -> Result<T> {
+        let lane = self.lane_of(self.current);
+        let lane = &mut self.lanes[lane];
+        lane.done.wait()?;
+        lane.places.clear();
+        let mut writer = Writer { bytes: lane.metadata.bytes(), used: 0, base: self.on_device.address };
+        let staged = fill(&mut writer, &mut lane.places)?;
+        self.on_device.write(0, &writer.bytes[..writer.used])?;
+        Ok(staged)
+    }
+
+    /// Kernels write the current step's results here, straight into host memory.
+    pub fn results(&self) -> Address {
+        self.lanes[self.lane_of(self.current)].results.address()
+    }
+
+    pub fn finish(&mut self) -> Result<StepTicket> {
+        let step = self.current;
+        self.lanes[self.lane_of(step)].done.record()?;
+        self.current.0 += 1;
+        Ok(step)
+    }
+
+    pub fn poll(&mut self, step: StepTicket) -> Result<Option<Vec<Sampled>>> {
+        let lane = self.lane_of(step);
+        let lane = &mut self.lanes[lane];
+        Ok(lane.done.has_passed()?.then(|| sampler::read_results(lane.results.bytes(), &lane.places)))
+    }
+}

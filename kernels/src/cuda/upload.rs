@@ -1,0 +1,50 @@
+//! Moves stored weights to the device. All cores fill one pinned buffer while the other is being copied.
+
+use std::rc::Rc;
+
+use rayon::prelude::*;
+
+use super::device::{Device, Event};
+use super::memory::HostBuffer;
+use super::tensors::{Tensor, narrow_into};
+use crate::{Error, Result, StoredBlock};
+
+const BUFFER_BYTES: usize = 32 << 20;
+
+pub struct Uploader {
+    buffers: [(HostBuffer, Event); 2],
+}
+
+impl Uploader {
+    pub fn new(device: &Rc<Device>) -> Result<Self> {
+        let buffer = || Ok((HostBuffer::new(device, BUFFER_BYTES)?, Event::new(device)?));
+        Ok(Self { buffers: [buffer()?, buffer()?] })
+    }
+
+    pub fn copy(&mut self, block: &StoredBlock<'_>, matrix: &Tensor, first_row: usize) -> Result<()> {
+        let (dtype, width, row_bytes) = (matrix.dtype, matrix.width, matrix.row_bytes());
+        if row_bytes > BUFFER_BYTES {
+            return Err(Error::Unsupported(format!("a matrix of {width} columns is too wide for CUDA")));
+        }
+        let rows_at_once = BUFFER_BYTES / row_bytes;
+        for start in (0..block.rows).step_by(rows_at_once) {
+            self.buffers.swap(0, 1);
+            let (buffer, copied) = &mut self.buffers[0];
+            copied.wait()?;
+            let bytes = &mut buffer.bytes()[..rows_at_once.min(block.rows - start) * row_bytes];
+            bytes.par_chunks_exact_mut(row_bytes).enumerate().with_min_len(64).for_each(|(row, to)| {
+                let from = block.row(start + row, width);
+                let (values, padding) = to.split_at_mut(width * dtype.bytes());
+                if block.dtype == dtype {
+                    values.copy_from_slice(from);
+                } else {
+                    narrow_into(dtype, block.dtype.widen(from), values);
+                }
+                padding.fill(0);
+            });
+            matrix.buffer.write((first_row + start) * row_bytes, bytes)?;
+            copied.record()?;
+        }
+        Ok(())
+    }
+}

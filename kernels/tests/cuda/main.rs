@@ -1,0 +1,8 @@
+//! Each CUDA kernel against the CPU's operation, on random inputs at awkward sizes. They need a GPU, so they are
+//! ignored unless asked for: `scripts/test-gpu`.
+
+mod attention;
+mod products;
+mod rowwise;
+mod sampling;
+mod support;

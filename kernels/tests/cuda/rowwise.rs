@@ -1,0 +1,57 @@
+use flotilla_kernels::{
+    Backend, Batch, Capacity, Choice, Dtype, Input, Inspect, Output, Slot, Span, StoredBlock, WeightBlock,
+};
+use half::bf16;
+
+use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, random};
+
+const WIDTH: usize = 203;
+const SAMPLING: Capacity = Capacity { vocabulary: 64, ..CAPACITY };
+
+/// Looks tokens up in a table of a stored slice and random rows, which holds ids 10 to 49.
+fn embed<B: Inspect>(backend: &mut B) -> Vec<f32> {
+    let stored: Vec<_> = random(1, 25 * 300, 1.0).into_iter().map(bf16::from_f32).collect();
+    let bytes = &bytemuck::cast_slice(&stored)[14..];
+    let blocks = [
+        WeightBlock::Stored(StoredBlock { dtype: Dtype::Bf16, bytes, rows: 25, row_stride: 300 }),
+        WeightBlock::Random { rows: 15, seed: 9, std: 0.02, first_index: 1 << 33, row_stride: 999 },
+    ];
+    let table = backend.matrix(WIDTH, &blocks).unwrap();
+    let (mut hidden, logits) = (backend.activations(WIDTH).unwrap(), backend.logits(64).unwrap());
+    let span = |input| Span { input, position: 0, pages: &ANY_PAGES };
+
+    let outputs = vec![Output { row: 0, choice: Choice::Forced(41), slot: Some(Slot(7)), logprobs: None }];
+    backend.begin(&Batch { spans: vec![span(Input::Tokens(&[0]))], outputs, graph_size: None }).unwrap();
+    backend.sample(&logits, 0..1).unwrap();
+    finish(backend);
+
+    let spans = vec![span(Input::LastChosen(Slot(7))), span(Input::Tokens(&[9, 10, 34, 35, 49, 50, 41]))];
+    backend.write_activations(&mut hidden, &[f32::NAN; 8 * WIDTH]).unwrap();
+    backend.begin(&Batch { spans, ..Batch::default() }).unwrap();
+    backend.embed(&table, 10, &mut hidden).unwrap();
+    backend.read_activations(&hidden, 8).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn embedding_matches_the_cpu() {
+    let expected = embed(&mut cpu(SAMPLING));
+    for dtype in [Dtype::Bf16, Dtype::F16] {
+        // The CPU may keep random weights in bfloat16.
+        assert_close(&embed(&mut cuda(dtype, SAMPLING, false)), &expected, WIDTH, Dtype::Bf16, "embedding");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gathered_logits_are_cut_to_the_vocabulary() {
+    let backend = &mut cuda(Dtype::Bf16, CAPACITY, false);
+    let (invitation, _) = backend.invite().unwrap();
+    let mut group = backend.host(invitation, 1).unwrap();
+    let [mut part, mut scratch, mut whole] = [1003, 1003, 990].map(|width| backend.logits(width).unwrap());
+    let values = random(1, 3 * 1003, 1.0);
+    backend.write_logits(&mut part, &values).unwrap();
+    backend.gather_logits(&mut group, 3, &part, &mut scratch, &mut whole).unwrap();
+    let expected: Vec<f32> = values.chunks(1003).flat_map(|row| row[..990].to_vec()).collect();
+    assert_eq!(backend.read_logits(&whole, 3).unwrap(), expected);
+}

@@ -1,0 +1,72 @@
+use flotilla_kernels::cpu::{CpuBackend, CpuOptions};
+use flotilla_kernels::cuda::{CudaBackend, Tuning};
+use flotilla_kernels::{Backend, Capacity, Dtype, Linear, Norm, PageId, Sampled, StoredBlock, WeightBlock, noise};
+use half::bf16;
+
+pub const CAPACITY: Capacity = Capacity { tokens: 1024, sequences: 160, context: 8192, vocabulary: 0 };
+/// For batches whose attention is not run.
+pub static ANY_PAGES: [PageId; 64] = [PageId(0); 64];
+
+pub fn cpu(capacity: Capacity) -> CpuBackend {
+    CpuBackend::new(capacity, CpuOptions::default()).unwrap()
+}
+
+pub fn cuda(dtype: Dtype, capacity: Capacity, hopper_paths: bool) -> CudaBackend {
+    CudaBackend::with_tuning(0, dtype, capacity, Tuning { hopper_paths, ..Tuning::default() }).unwrap()
+}
+
+/// Both types, on the card's own paths and on those that every card has.
+pub fn each_cuda(mut test: impl FnMut(&mut CudaBackend, Dtype, &str)) {
+    for dtype in [Dtype::Bf16, Dtype::F16] {
+        for hopper_paths in [true, false] {
+            test(&mut cuda(dtype, CAPACITY, hopper_paths), dtype, &format!("{dtype:?}, Hopper's paths {hopper_paths}"));
+        }
+    }
+}
+
+/// Normal values that bfloat16 holds exactly, so that both back ends start from the same numbers.
+pub fn random(seed: u64, count: usize, deviation: f32) -> Vec<f32> {
+    (0..count as u64).map(|index| bf16::from_f32(deviation * noise::normal(seed, index)).to_f32()).collect()
+}
+
+pub fn matrix<B: Backend>(backend: &mut B, seed: u64, rows: usize, columns: usize) -> B::Matrix {
+    let values = random(seed, rows * columns, (columns as f32).sqrt().recip());
+    let block = StoredBlock { dtype: Dtype::F32, bytes: bytemuck::cast_slice(&values), rows, row_stride: columns };
+    backend.matrix(columns, &[WeightBlock::Stored(block)]).unwrap()
+}
+
+pub fn linear<B: Backend>(backend: &mut B, seed: u64, [rows, columns]: [usize; 2], biased: bool) -> Linear<B> {
+    let bias = biased.then(|| backend.vector(&random(seed + 100, rows, 1.0)).unwrap());
+    Linear { weight: matrix(backend, seed, rows, columns), bias }
+}
+
+pub fn norm<B: Backend>(backend: &mut B, seed: u64, width: usize) -> Norm<B> {
+    // Large enough that leaving it out would show.
+    Norm { weight: backend.vector(&random(seed, width, 1.0)).unwrap(), epsilon: 0.25 }
+}
+
+pub fn finish<B: Backend>(backend: &mut B) -> Vec<Sampled> {
+    let step = backend.finish().unwrap();
+    loop {
+        match backend.poll(step).unwrap() {
+            Some(results) => return results,
+            None => std::thread::yield_now(),
+        }
+    }
+}
+
+/// A result passes through up to four roundings, so each row may be off by three units of rounding in norm, and
+/// one element by sixteen of its own size and the row's.
+pub fn assert_close(actual: &[f32], expected: &[f32], width: usize, dtype: Dtype, case: &str) {
+    let rounding = if dtype == Dtype::Bf16 { 1.0 / 256.0 } else { 1.0 / 2048.0 };
+    assert!(!expected.is_empty() && actual.len() == expected.len(), "{case}: lengths");
+    for (row, (actual, expected)) in actual.chunks(width).zip(expected.chunks(width)).enumerate() {
+        let rms = |squares: f32| (squares / width as f32).sqrt();
+        let size = rms(expected.iter().map(|value| value * value).sum());
+        let error = rms(actual.iter().zip(expected).map(|(a, e)| (a - e) * (a - e)).sum());
+        assert!(error <= 3.0 * rounding * size, "{case}: row {row} is off by {error} in {size}");
+        for (column, (a, e)) in actual.iter().zip(expected).enumerate() {
+            assert!((a - e).abs() <= 16.0 * rounding * (size + e.abs()), "{case}: [{row}, {column}] is {a}, not {e}");
+        }
+    }
+}
