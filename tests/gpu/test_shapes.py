@@ -1,0 +1,84 @@
+"""The kernels that are timed are the kernels that are checked.
+
+Each dense benchmark shape is cut to four layers and given random weights. Random tokens are forced through Flotilla,
+and its logprobs may stray from `transformers` in float32 only about as far as `transformers` in bfloat16 does.
+"""
+
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+
+LONG_PROMPT = 8_192
+CONTEXT = 9_216
+# Sequences that share a request share their forced tokens, so a batch is spread over several.
+REQUESTS = 8
+
+
+@pytest.fixture(scope="module")
+def engines(shape, pytestconfig):
+    device = pytestconfig.getoption("device")
+    torch = pytest.importorskip("torch")
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    from reference import Reference
+    from server import Server
+
+    with tempfile.TemporaryDirectory() as folder:
+        reference = Reference(shape, device, Path(folder))
+        torch.cuda.empty_cache()
+        server = Server(folder, device, CONTEXT)
+        try:
+            server.await_ready()
+            yield server, reference
+        finally:
+            server.stop()
+
+
+@pytest.fixture
+def draw(shape, request):
+    """Draws tokens, differently in each test so that none finds its prompts in the prefix cache."""
+    source = random.Random(request.node.name)
+    return lambda least, most: source.choices(range(shape["vocab_size"]), k=source.randint(least, most))
+
+
+@pytest.fixture
+def judge(engines, table, request):
+    def apply_rule(sequences, starts, best):
+        ids, logprobs = ([[pair[part] for pair in row] for row in best] for part in (0, 1))
+        ours, theirs = engines[1].errors(sequences, starts, ids, logprobs)
+        cells = [
+            f"{our:.4f} / {their:.4f}" for our, their in zip(vars(ours).values(), vars(theirs).values(), strict=True)
+        ]
+        table.append(f"| {request.node.name.removeprefix('test_')} | {len(best)} | {' | '.join(cells)} |")
+        assert ours.median <= 2 * theirs.median
+        assert ours.percentile_99 <= 3 * theirs.maximum
+        assert ours.same_greedy >= 0.85
+
+    return apply_rule
+
+
+@pytest.mark.parametrize(
+    ("batch", "prompt_lengths", "steps"),
+    [(1, (128, 128), 512), (32, (100, 700), 384), (256, (1, 100), 128), (1, (LONG_PROMPT, LONG_PROMPT), 512)],
+    ids=["batch-1", "batch-32", "batch-256", "after-8192"],
+)
+def test_decode(engines, draw, judge, batch, prompt_lengths, steps):
+    server, _ = engines
+    requests = min(batch, REQUESTS)
+    groups = [([draw(*prompt_lengths) for _ in range(batch // requests)], draw(steps, steps)) for _ in range(requests)]
+    before = server.steps()
+    best = server.force(groups)
+    taken = server.steps() - before
+
+    sequences = [prompt + continuation for prompts, continuation in groups for prompt in prompts]
+    judge(sequences, [len(sequence) - steps for sequence in sequences], best)
+    # Runs of `steps` steps that all fit in fewer than twice as many have a step in common.
+    assert steps <= taken < 2 * steps, f"the {batch} sequences did not all decode together"
+
+
+def test_prefill_8192(engines, draw, judge):
+    server, _ = engines
+    prompt = draw(LONG_PROMPT, LONG_PROMPT)
+    judge([prompt], [1], server.score(prompt))
