@@ -16,7 +16,7 @@ pub struct Limits {
     pub max_logprobs: u32,
     /// The most bytes held by requests that have no token yet.
     pub max_waiting_bytes: usize,
-    /// How long a client may neither take any of a waiting response nor send any of its request's body.
+    /// How long a client may pause while it sends a body, or leave a response unread.
     pub stalled_reader_timeout: Duration,
 }
 

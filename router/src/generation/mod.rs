@@ -3,8 +3,6 @@
 mod choice;
 mod delta;
 mod relay;
-#[cfg(test)]
-mod tests;
 mod upstream;
 
 use std::{

@@ -82,6 +82,7 @@ fn conversation(messages: Vec<v1::Message>, template: Option<v1::TemplateOptions
     Ok(Chat {
         messages: messages.into_iter().enumerate().map(message).collect::<ApiResult<_>>()?,
         tools: None,
+        reasoning_effort: None,
         variables: template.chat_template_kwargs.map(object).unwrap_or_default(),
         add_generation_prompt: template.add_generation_prompt,
         continue_final_message: template.continue_final_message,

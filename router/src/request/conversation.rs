@@ -9,6 +9,7 @@ use crate::{
     text::{ChatTemplate, Conversation, Ending},
 };
 
+const EFFORT: &str = "reasoning_effort";
 const STANDARD_ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 impl Chat {
@@ -26,6 +27,11 @@ impl Chat {
         }
         if let Some(name) = ["messages", "chat_template"].iter().find(|&&name| self.variables.contains_key(name)) {
             return Err(ApiError::field("chat_template_kwargs", format!("may not set `{name}`")));
+        }
+        match self.reasoning_effort {
+            Some(effort) if template.mentions(EFFORT) => drop(self.variables.entry(EFFORT).or_insert(effort.into())),
+            Some(_) => return Err(ApiError::field(EFFORT, "has no effect on this model's template. Leave it out")),
+            None => {}
         }
         let ending = match (self.continue_final_message, self.add_generation_prompt) {
             (true, Some(true)) => {
@@ -53,7 +59,8 @@ fn normalise_message(message: &mut Value, template: &ChatTemplate) -> Result<(),
     // Clients replay a response with all its empty fields, and templates test for a field's presence.
     fields.retain(|name, value| name == "content" || !(value.is_null() || value.as_array().is_some_and(Vec::is_empty)));
     let Some(role) = fields.get("role").and_then(Value::as_str) else { return fault(".role", "must be a string") };
-    if !STANDARD_ROLES.contains(&role) && !template.names_role(role) {
+    let is_named = || ['\'', '"'].iter().any(|quote| template.mentions(&format!("{quote}{role}{quote}")));
+    if !STANDARD_ROLES.contains(&role) && !is_named() {
         return fault(".role", format!("is `{}`, but must be one of: {}", excerpt(role), STANDARD_ROLES.join(", ")));
     }
     let may_be_empty = matches!(role, "assistant" | "tool");

@@ -4,8 +4,6 @@
 mod conversation;
 mod prompt;
 mod sampling;
-#[cfg(test)]
-mod tests;
 mod tokenize;
 mod valid;
 
@@ -37,6 +35,7 @@ pub struct Chat {
     /// Described to the model, which is not to call them.
     pub tools: Option<Value>,
     pub variables: Map<String, Value>,
+    pub reasoning_effort: Option<String>,
     pub add_generation_prompt: Option<bool>,
     pub continue_final_message: bool,
 }

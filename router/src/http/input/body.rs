@@ -25,14 +25,13 @@ const MAX_JSON_VALUES: usize = 1 << 22;
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 pub async fn read_body(request: Request, service: &Service) -> ApiResult<(Vec<u8>, Reservation)> {
-    let encoding = request.headers().get(CONTENT_ENCODING).filter(|&encoding| encoding != "identity").cloned();
+    // Some clients put the character set in this header.
+    let is_plain = |name: &[u8]| name.eq_ignore_ascii_case(b"identity") || name.eq_ignore_ascii_case(b"utf-8");
+    let compression = request.headers().get(CONTENT_ENCODING).filter(|name| !is_plain(name.as_bytes())).cloned();
     let declared = usize::try_from(request.body().size_hint().lower()).unwrap_or(usize::MAX);
     let mut chunks = request.into_body().into_data_stream();
-    let body = match encoding {
-        Some(encoding) if encoding.as_bytes().eq_ignore_ascii_case(b"utf-8") => {
-            gather(&mut chunks, declared, service).await
-        }
-        Some(encoding) => Err(invalid(format!("has the Content-Encoding {encoding:?}. Send it uncompressed"))),
+    let body = match compression {
+        Some(name) => Err(invalid(format!("has the Content-Encoding {name:?}. Send it uncompressed"))),
         None => gather(&mut chunks, declared, service).await,
     };
     if body.is_err() {

@@ -48,6 +48,9 @@ pub fn tokenize(fields: &mut Fields) -> ApiResult<TokenizeRequest> {
     if !fields.or_default::<String>("chat_template")?.is_empty() {
         return Err(unsupported("chat_template"));
     }
+    if !fields.or_default::<Vec<Value>>("documents")?.is_empty() {
+        return Err(unsupported("documents"));
+    }
     let messages = fields.or_default("messages")?;
     Ok(TokenizeRequest {
         model: model(fields)?,
@@ -77,14 +80,11 @@ pub fn presentation(fields: &mut Fields, endpoint: Endpoint) -> ApiResult<Presen
 }
 
 fn conversation(fields: &mut Fields, messages: Vec<Value>) -> ApiResult<Chat> {
-    let mut variables: Map<String, Value> = fields.or_default("chat_template_kwargs")?;
-    if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
-        variables.entry("reasoning_effort").or_insert(effort.into());
-    }
     Ok(Chat {
         messages,
         tools: fields.optional::<Vec<Value>>("tools")?.filter(|tools| !tools.is_empty()).map(Value::Array),
-        variables,
+        variables: fields.or_default("chat_template_kwargs")?,
+        reasoning_effort: fields.optional("reasoning_effort")?,
         add_generation_prompt: fields.optional("add_generation_prompt")?,
         continue_final_message: fields.or_default("continue_final_message")?,
     })

@@ -10,7 +10,6 @@ const FIRST: &str = "Flotilla1";
 const SECOND: &str = "Flotilla2";
 
 pub struct Habits {
-    source: String,
     roles_that_take_parts: Vec<&'static str>,
     roles_that_need_parts: Vec<&'static str>,
     knows_developer: bool,
@@ -19,7 +18,7 @@ pub struct Habits {
 }
 
 impl Habits {
-    pub(super) fn observe(renderer: &Renderer, source: &str) -> Self {
+    pub(super) fn observe(renderer: &Renderer) -> Self {
         let keeps = |message: Value| {
             let user = json!({"role": "user", "content": "?"});
             let messages = match message["role"].as_str() {
@@ -40,16 +39,11 @@ impl Habits {
         };
         let roles_that_take_parts: Vec<_> = ROLES.into_iter().filter(|role| keeps_parts(role)).collect();
         Self {
-            source: source.to_owned(),
             roles_that_need_parts: roles_that_take_parts.iter().copied().filter(|role| !keeps_text(role)).collect(),
             knows_developer: keeps_text("developer") || roles_that_take_parts.contains(&"developer"),
             calls_need_null_content: !keeps_call(json!("")) && keeps_call(Value::Null),
             roles_that_take_parts,
         }
-    }
-
-    pub fn names_role(&self, role: &str) -> bool {
-        ['\'', '"'].iter().any(|quote| self.source.contains(&format!("{quote}{role}{quote}")))
     }
 
     pub fn adapt(&self, message: &mut Value) {

@@ -14,10 +14,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_debug(false);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(python::call_method);
-    environment.set_formatter(|output, state, value| match python::as_float(value) {
-        Some(number) => minijinja::escape_formatter(output, state, &python::float_repr(number).into()),
-        None => minijinja::escape_formatter(output, state, value),
-    });
+    environment.set_formatter(|output, _, value| Ok(output.write_str(&python::string(value))?));
     environment.add_filter("tojson", tojson);
     environment.add_filter("trim", python::trim);
     environment.add_filter("string", python::string);

@@ -42,6 +42,7 @@ pub enum Ending {
 pub struct ChatTemplate {
     renderer: Renderer,
     habits: Habits,
+    source: String,
 }
 
 struct Renderer {
@@ -60,12 +61,12 @@ impl ChatTemplate {
                 .map_err(|error| format!("the checkpoint's chat template is not valid: {error}"))?;
         }
         let renderer = Renderer { environment, special_tokens: config.special_tokens.clone() };
-        Ok(Self { habits: Habits::observe(&renderer, source), renderer })
+        Ok(Self { habits: Habits::observe(&renderer), renderer, source: source.to_owned() })
     }
 
-    /// Whether the template has any use for a role that OpenAI does not define.
-    pub fn names_role(&self, role: &str) -> bool {
-        self.habits.names_role(role)
+    /// A template that never mentions a role or a variable has no use for it.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.source.contains(text)
     }
 
     pub fn render(&self, mut conversation: Conversation) -> Result<String, String> {

@@ -8,17 +8,20 @@ use minijinja_contrib::pycompat;
 
 use super::jinja::invalid;
 
+/// A template can build a value of any depth, and writing it must not exhaust the stack.
+pub const MAX_DEPTH: usize = 200;
+
 /// Python also counts the ASCII separators as white space.
 pub fn is_space(letter: char) -> bool {
     letter.is_whitespace() || ('\u{1c}'..='\u{1f}').contains(&letter)
 }
 
-pub fn as_float(value: &Value) -> Option<f64> {
+fn as_float(value: &Value) -> Option<f64> {
     (value.kind() == ValueKind::Number && !value.is_integer()).then(|| f64::try_from(value.clone()).ok()).flatten()
 }
 
 /// Python switches to an exponent where Rust's `Debug` does, but writes it with a sign and two digits.
-pub fn float_repr(number: f64) -> String {
+fn float_repr(number: f64) -> String {
     let text = format!("{number:?}").to_lowercase();
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
@@ -26,8 +29,27 @@ pub fn float_repr(number: f64) -> String {
     }
 }
 
+/// Python's `str`.
 pub fn string(value: &Value) -> String {
-    as_float(value).map_or_else(|| value.to_string(), float_repr)
+    match value.kind() {
+        ValueKind::Number | ValueKind::Seq | ValueKind::Map => repr(value, 0),
+        _ => value.to_string(),
+    }
+}
+
+fn repr(value: &Value, depth: usize) -> String {
+    let join = |write: &dyn Fn(Value) -> String| {
+        value.try_iter().into_iter().flatten().map(write).collect::<Vec<_>>().join(", ")
+    };
+    let inner = |item: &Value| repr(item, depth + 1);
+    let entry = |key: Value| format!("{}: {}", inner(&key), inner(&value.get_item(&key).unwrap_or_default()));
+    match value.kind() {
+        _ if depth > MAX_DEPTH => "...".to_owned(),
+        ValueKind::String => format!("{value:?}"),
+        ValueKind::Seq if !value.is_tuple() => format!("[{}]", join(&|item| inner(&item))),
+        ValueKind::Map => format!("{{{}}}", join(&entry)),
+        _ => as_float(value).map_or_else(|| value.to_string(), float_repr),
+    }
 }
 
 pub fn trim(value: &Value, letters: Option<&str>) -> String {

@@ -7,8 +7,7 @@ use minijinja::{
 
 use super::{jinja::invalid, python};
 
-/// A template can build a value of any depth or indent, and neither may exhaust the stack or the memory.
-const MAX_DEPTH: usize = 200;
+/// A template's fuel does not pay for the indent until it has been written.
 const MAX_INDENT: usize = 64;
 
 struct Writer {
@@ -41,7 +40,7 @@ pub fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Re
 impl Writer {
     fn write(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            _ if depth > MAX_DEPTH => return Err(invalid("the value is nested too deeply for JSON")),
+            _ if depth > python::MAX_DEPTH => return Err(invalid("the value is nested too deeply for JSON")),
             ValueKind::String => self.write_string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable => {
                 self.write_items(['[', ']'], value.try_iter()?, depth, |writer, item| writer.write(&item, depth + 1))?;
