@@ -5,6 +5,7 @@ use futures::future::join_all;
 use serde_json::json;
 
 const PAGE_TOKENS: usize = 16;
+const FORCED_TOKENS: usize = 2 * PAGE_TOKENS;
 
 for_each_fixture!(one_worker: check_layout("", 1));
 for_each_fixture!(pp3: check_layout("--pp 3", 3));
@@ -25,16 +26,15 @@ async fn check_layout(fixture: &str, layout: &str, workers: usize) {
     drop(server);
 
     // The pool holds the longest case and little else.
-    let pages = cases.iter().map(pages_of).max().unwrap() + 2;
+    let longest = cases.iter().map(|case| case.prompt_ids.len() + case.greedy.len()).max().unwrap();
+    let pages = longest.div_ceil(PAGE_TOKENS) + 2;
     let flags = format!("{layout} --max-num-batched-tokens 16 --max-num-seqs 16 --kv-pages {pages}");
     let server = Server::of(fixture, &flags).await;
     in_a_crowd(&server, &cases, "in 16-token chunks").await;
-    after_preemption(&server, &cases, pages).await;
+    for case in cases.iter().filter(|case| case.prompt_ids.len() > FORCED_TOKENS) {
+        after_preemption(&server, case, pages).await;
+    }
     server.await_idle().await;
-}
-
-fn pages_of(case: &Case) -> usize {
-    (case.prompt_ids.len() + case.greedy.len()).div_ceil(PAGE_TOKENS)
 }
 
 async fn alone(server: &Server, cases: &[Case]) {
@@ -72,24 +72,33 @@ async fn in_a_crowd(server: &Server, cases: &[Case], how: &str) {
     tokio::join!(recorded, server.choices(stranger));
 }
 
-/// Copies of a case that just fit when they start, and cannot all finish. One request, so that they arrive together.
-async fn after_preemption(server: &Server, cases: &[Case], pages: usize) {
-    let mut by_length: Vec<&Case> = cases.iter().collect();
-    by_length.sort_by_key(|case| case.prompt_ids.len());
-    let (shortest, others) = by_length.split_first().unwrap();
-    let mut batch = vec![*shortest; pages / pages_of(shortest) + 2];
-    batch.extend(others);
+/// The recorded answers are too short to outgrow what admission sets aside for them. So the end of the prompt is
+/// forced through decoding too, while the sequences ahead in the same request grow until the pool runs out.
+async fn after_preemption(server: &Server, case: &Case, pool_pages: usize) {
+    let (prompt, forced) = case.prompt_ids.split_at(case.prompt_ids.len() - FORCED_TOKENS);
+    let rivals = ((pool_pages - prompt.len().div_ceil(PAGE_TOKENS)) / 2).min(4);
+    let prompts: Vec<Vec<u32>> = (0..rivals as u32).map(|token| vec![token]).chain([prompt.into()]).collect();
+    let request = case.completion(json!({
+        "prompt": prompts,
+        "forced_token_ids": forced,
+        "max_tokens": FORCED_TOKENS + case.greedy.len(),
+        "prompt_logprobs": 0,
+        "cache_salt": case.name,
+    }));
 
     let before = server.metric("flotilla_preemptions_total").await;
-    let prompts: Vec<_> = batch.iter().map(|case| &case.prompt_ids).collect();
-    let changes = json!({"prompt": prompts, "prompt_logprobs": 0, "cache_salt": "preemption"});
-    let choices = server.choices(shortest.completion(changes)).await;
-    assert!(server.metric("flotilla_preemptions_total").await > before, "nothing was preempted");
-    assert_eq!(choices.len(), batch.len());
-    for (case, choice) in batch.iter().zip(&choices) {
-        case.check(choice, "under preemption");
-        case.check_prompt_logprobs(choice, "under preemption");
+    let mut choice = server.choices(request).await.pop().unwrap();
+    assert!(server.metric("flotilla_preemptions_total").await > before, "{}: nothing was preempted", case.name);
+    assert_eq!(choice.text, server.detokenize(&choice.ids).await);
+
+    // Count the forced tokens as prompt again.
+    for (id, scored) in choice.ids.drain(..FORCED_TOKENS).zip(choice.logprobs.drain(..FORCED_TOKENS)) {
+        choice.prompt_ids.push(id);
+        choice.prompt_logprobs.push(json!({id.to_string(): {"logprob": scored.logprob}}));
     }
+    choice.text = server.detokenize(&choice.ids).await;
+    case.check(&choice, "after preemption");
+    case.check_prompt_logprobs(&choice, "after preemption");
 }
 
 #[tokio::test]
