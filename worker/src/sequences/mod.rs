@@ -142,6 +142,8 @@ impl Sequences {
         tokens.extend(generated);
         let (length, computed) = (tokens.len(), cached_tokens as usize);
         require!(computed < length, "slot {slot} has {computed} of its {length} tokens cached, and none to compute");
+        let context = self.capacity.context;
+        require!(length <= context, "slot {slot} has {length} tokens, more than the context of {context}");
         check_tokens(&tokens, self.vocabulary)?;
         let pages = pages.into_iter().map(|page| self.page(page)).collect::<Result<_>>()?;
         let sampler = Sampler::new(sampling, choice, self.vocabulary)?;

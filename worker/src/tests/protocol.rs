@@ -43,7 +43,7 @@ async fn a_bad_step_is_a_fault_and_the_next_epoch_works() {
         (batch(vec![], &[(0, 1), (0, 1)]), "runs twice"),
         (batch(vec![Admission { pages: vec![], ..good() }], &[(1, 1)]), "only 0 pages"),
         (batch(vec![long(60)], &[(1, 49)]), "49 tokens exceeds 48"),
-        (batch(vec![Admission { cached_tokens: 64, ..long(70) }], &[(1, 1)]), "past the context of 64"),
+        (admitting(long(65)), "more than the context of 64"),
     ];
     for (revision, (bad, words)) in (1..).zip(cases) {
         let mut replica = Replica::form(&workers, revision, &load(folder.path()), 1).await;
@@ -64,6 +64,15 @@ async fn a_bad_step_is_a_fault_and_the_next_epoch_works() {
         stream.send(command);
         stream.expect_fault(words).await;
     }
+}
+
+#[tokio::test]
+async fn a_sequence_may_fill_the_context_but_not_pass_it() {
+    let folder = tiny(false);
+    let mut replica = Replica::start(&Load { max_model_len: 3, ..load(folder.path()) }, 1, 1).await;
+    assert_eq!(replica.run(first_step()).await.slots, [0]);
+    replica.submit(batch(vec![], &[(0, 1)]), 0);
+    replica.streams[0].expect_fault("past the context of 3").await;
 }
 
 #[tokio::test]
