@@ -69,7 +69,7 @@ fn channel(address: &str, stream_window_bytes: u32) -> Result<Channel, Error> {
         .connect_timeout(CONNECT_TIMEOUT)
         .initial_stream_window_size(stream_window_bytes)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        // Tokens already on their way to a cancelled stream count as the peer's errors, by default up to 1,024.
+        // Tokens that reach a long-cancelled stream count as errors, and by default 1,024 close the connection.
         .http2_max_local_error_reset_streams(None)
         .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
         .keep_alive_timeout(KEEP_ALIVE_TIMEOUT)

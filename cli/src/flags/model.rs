@@ -92,8 +92,8 @@ pub struct ModelFlags {
     #[arg(alias = "disable-radix-cache")]
     no_enable_prefix_caching: bool,
 
-    /// The default, as vLLM spells it
-    #[arg(long, hide = true, overrides_with = "no_enable_prefix_caching")]
+    /// The default, as vLLM spells it; it wins over the flag above and its variable
+    #[arg(long, hide = true)]
     enable_prefix_caching: bool,
 
     /// Launch every kernel by itself, without CUDA graphs

@@ -210,13 +210,9 @@ mod tests {
         publish_all(&mut pool, &short_pages, &short);
         publish_all(&mut pool, &long_pages, &long);
         pool.release(&short_pages, short.keys());
-        run_evicting_one(&mut pool);
+        let evicted = pool.allocate().unwrap();
+        pool.release(&[evicted], &[]);
         pool.release(&long_pages, long.keys());
         assert_eq!(run(&mut pool, &long), 2);
-    }
-
-    fn run_evicting_one(pool: &mut PagePool) {
-        let page = pool.allocate().unwrap();
-        pool.release(&[page], &[]);
     }
 }
