@@ -76,7 +76,8 @@ async fn in_a_crowd(server: &Server, cases: &[Case], how: &str) {
 /// forced through decoding too, while the sequences ahead in the same request grow until the pool runs out.
 async fn after_preemption(server: &Server, case: &Case, pool_pages: usize) {
     let (prompt, forced) = case.prompt_ids.split_at(case.prompt_ids.len() - FORCED_TOKENS);
-    let rivals = ((pool_pages - prompt.len().div_ceil(PAGE_TOKENS)) / 2).min(4);
+    // A rival is admitted on two pages, and grows to four.
+    let rivals = ((pool_pages - prompt.len().div_ceil(PAGE_TOKENS)) / 2).min(pool_pages.div_ceil(4));
     let prompts: Vec<Vec<u32>> = (0..rivals as u32).map(|token| vec![token]).chain([prompt.into()]).collect();
     let request = case.completion(json!({
         "prompt": prompts,

@@ -1,13 +1,20 @@
 //! Workers that die or freeze, and servers that are told to go.
 
+use std::fs;
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use flotilla_tests::{COMPLETIONS, Checkpoint, Reply, Server, eventually, serve};
+use flotilla_tests::{COMPLETIONS, Checkpoint, Choice, Process, Reference, Reply, Server, eventually, in_time, serve};
 use serde_json::json;
 
 /// Far above the 3 s heartbeat, for busy machines, and far below any other deadline.
 const NOTICE: Duration = Duration::from_secs(20);
 
+async fn await_readiness(server: &Server, status: u16) {
+    eventually(&format!("/ready gives {status}"), async || server.get("/ready").await.status == status).await;
+}
+
+/// The clients of a lost worker get errors, and those who come after its replacement get answers.
 async fn assert_clients_get_errors(flags: &str, victim: usize, signal: i32) {
     let mut server = Server::start(&Checkpoint::with_long_context(), flags).await;
     let stream = server.endless_stream().await;
@@ -21,6 +28,12 @@ async fn assert_clients_get_errors(flags: &str, victim: usize, signal: i32) {
     whole.await.unwrap().assert_error(503, &["worker"]);
     assert!(start.elapsed() < NOTICE, "{flags}: the errors took {:?}", start.elapsed());
 
+    let request = json!({"prompt": "Hi", "max_tokens": 1});
+    eventually("it answers again", async || server.post(COMPLETIONS, request.clone()).await.status == 200).await;
+    let case = Reference::of("llama").case("tokens_70");
+    case.check(&server.choice(case.completion(json!({}))).await, "after a restart");
+
+    server.workers = server.process.children();
     server.process.signal(libc::SIGTERM);
     server.ended().await;
 }
@@ -42,12 +55,22 @@ async fn a_frozen_worker_gives_its_clients_an_error() {
 }
 
 #[tokio::test]
-async fn an_idle_server_notices_a_frozen_worker() {
-    let server = Server::of("llama", "--pp 2").await;
+async fn a_server_is_not_ready_until_a_lost_worker_is_replaced() {
+    let checkpoint = Checkpoint::of("llama");
+    let server = Server::start(&checkpoint, "--pp 2").await;
+    // Without its weights the replacement cannot load, which keeps the outage open.
+    let (weights, hidden) = (checkpoint.file("model.safetensors"), checkpoint.file("hidden"));
+    fs::rename(&weights, &hidden).unwrap();
+
     server.workers[1].signal(libc::SIGSTOP);
-    eventually("the server is not ready", async || server.get("/ready").await.status == 503).await;
+    await_readiness(&server, 503).await;
     assert_eq!(server.get("/health").await.status, 200);
     server.post(COMPLETIONS, json!({"prompt": "Hi"})).await.assert_error(503, &[]);
+
+    fs::rename(&hidden, &weights).unwrap();
+    await_readiness(&server, 200).await;
+    server.assert_answers_of("llama").await;
+    assert!(server.workers[0].is_alive() && !server.workers[1].is_alive());
 }
 
 #[tokio::test]
@@ -84,13 +107,13 @@ async fn ctrl_c_leaves_no_process_behind() {
 async fn ctrl_c_while_starting_leaves_no_process_behind() {
     let checkpoint = Checkpoint::of("llama");
     let mut command = serve(checkpoint.path(), "--tp 4 --pp 2");
-    let mut child = command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
-    let process = flotilla_tests::Process::with_id(child.id().unwrap()).unwrap();
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let process = Process::with_id(child.id().unwrap()).unwrap();
     eventually("a worker has started", async || !process.children().is_empty()).await;
     let workers = process.children();
 
     process.signal_group(libc::SIGINT);
-    flotilla_tests::in_time("serve to exit", child.wait()).await.unwrap();
+    in_time("serve to exit", child.wait()).await.unwrap();
     eventually("the workers are gone", async || !workers.iter().any(|worker| worker.is_alive())).await;
 }
 
@@ -103,7 +126,7 @@ async fn sigterm_lets_requests_finish() {
 
     server.process.signal(libc::SIGTERM);
     chunks.extend(stream.rest().await);
-    assert_eq!(flotilla_tests::Choice::all_in(&chunks)[0].ids.len(), 200);
+    assert_eq!(Choice::all_in(&chunks)[0].ids.len(), 200);
     assert!(server.ended().await.success());
 }
 
