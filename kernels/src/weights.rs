@@ -50,7 +50,13 @@ pub enum WeightBlock<'a> {
     Stored(StoredBlock<'a>),
     /// Element (r, c) is `std * noise::normal(seed, first_index + r * row_stride + c)`, so a slice of a random
     /// tensor holds the same values under every layout.
-    Random { rows: usize, seed: u64, std: f32, first_index: u64, row_stride: usize },
+    Random {
+        rows: usize,
+        seed: u64,
+        std: f32,
+        first_index: u64,
+        row_stride: usize,
+    },
 }
 
 impl WeightBlock<'_> {
