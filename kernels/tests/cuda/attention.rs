@@ -1,6 +1,7 @@
 use flotilla_kernels::{AttentionShape, Backend, Batch, Dtype, Input, Inspect, PAGE_TOKENS, PageId, Span};
+use half::{bf16, f16};
 
-use crate::support::{CAPACITY, assert_close, cpu, cuda, finish, norm, random};
+use crate::support::{CAPACITY, EPSILON, assert_close, cpu, cuda, finish, norm, random};
 
 const SEQUENCES: usize = 5;
 const PAGES_EACH: usize = 100;
@@ -21,12 +22,44 @@ fn rope_table(head_size: usize) -> Vec<f32> {
     (0..PAGES_EACH * PAGE_TOKENS * head_size / 2).flat_map(|index| [angle(index).cos(), angle(index).sin()]).collect()
 }
 
+/// The CPU keeps queries and keys in float32, while a GPU stores them rounded, and the softmax magnifies that
+/// difference. So the CPU is given them already normalised, rotated and rounded.
+struct Prepared {
+    dtype: Dtype,
+    head_norms: bool,
+}
+
+impl Prepared {
+    fn apply(&self, shape: AttentionShape, table: &[f32], position: usize, row: &mut [f32]) {
+        let (size, half) = (shape.head_size, shape.head_size / 2);
+        let round = |x| if self.dtype == Dtype::Bf16 { bf16::from_f32(x).to_f32() } else { f16::from_f32(x).to_f32() };
+        for (index, head) in row.chunks_mut(size).take(shape.query_heads + shape.kv_heads).enumerate() {
+            if self.head_norms {
+                let scale = (head.iter().map(|x| x * x).sum::<f32>() / size as f32 + EPSILON).sqrt().recip();
+                let weights = random(if index < shape.query_heads { 1 } else { 2 }, size, 1.0);
+                head.iter_mut().zip(weights).for_each(|(x, weight)| *x *= scale * weight);
+            }
+            for (i, turn) in table[position * size..][..size].chunks(2).enumerate() {
+                let (x, y) = (head[i], head[half + i]);
+                (head[i], head[half + i]) = (round(x * turn[0] - y * turn[1]), round(y * turn[0] + x * turn[1]));
+            }
+        }
+    }
+}
+
 /// Each step's output. Where the back end has graphs, the decode steps replay one that was recorded empty.
-fn attend<B: Inspect>(backend: &mut B, shape: AttentionShape, head_norms: bool) -> Vec<Vec<f32>> {
+fn attend<B: Inspect>(
+    backend: &mut B,
+    shape: AttentionShape,
+    head_norms: bool,
+    prepared: Option<Prepared>,
+) -> Vec<Vec<f32>> {
     let (out_width, graph_size) = (shape.query_heads * shape.head_size, 8);
     let in_width = out_width + 2 * shape.kv_heads * shape.head_size;
     let attention = backend.attention(shape).unwrap();
-    let rope = backend.rope(shape.head_size, &rope_table(shape.head_size)).unwrap();
+    let table = rope_table(shape.head_size);
+    let no_turns = [1.0, 0.0].repeat(table.len() / 2);
+    let rope = backend.rope(shape.head_size, if prepared.is_some() { &no_turns } else { &table }).unwrap();
     let norms = head_norms.then(|| [1, 2].map(|seed| norm(backend, seed, shape.head_size)));
     let norms = norms.as_ref().map(|[query, key]| (query, key));
     let [mut qkv, mut out] = [in_width, out_width].map(|width| backend.activations(width).unwrap());
@@ -50,7 +83,14 @@ fn attend<B: Inspect>(backend: &mut B, shape: AttentionShape, head_norms: bool) 
         }
         let rows: usize = counts.iter().sum();
         let graph = graph.as_ref().filter(|_| rows == spans.len());
-        backend.write_activations(&mut qkv, &random(step as u64, rows * in_width, 1.0)).unwrap();
+        let mut inputs = random(step as u64, rows * in_width, 1.0);
+        if let Some(prepared) = &prepared {
+            let positions = spans.iter().flat_map(|span| span.position..span.position + span.tokens());
+            positions
+                .zip(inputs.chunks_mut(in_width))
+                .for_each(|(position, row)| prepared.apply(shape, &table, position, row));
+        }
+        backend.write_activations(&mut qkv, &inputs).unwrap();
         backend.write_activations(&mut out, &vec![f32::NAN; rows * out_width]).unwrap();
         backend.begin(&Batch { spans, outputs: Vec::new(), graph_size: graph.map(|_| graph_size) }).unwrap();
         match graph {
@@ -68,9 +108,9 @@ fn shape([query_heads, kv_heads, head_size]: [usize; 3], window: Option<usize>) 
 }
 
 fn check(shape: AttentionShape, head_norms: bool, dtype: Dtype) {
-    let expected = attend(&mut cpu(CAPACITY), shape, head_norms);
+    let expected = attend(&mut cpu(CAPACITY), shape, false, Some(Prepared { dtype, head_norms }));
     for hopper_paths in [true, false] {
-        let actual = attend(&mut cuda(dtype, CAPACITY, hopper_paths), shape, head_norms);
+        let actual = attend(&mut cuda(dtype, CAPACITY, hopper_paths), shape, head_norms, None);
         for (step, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
             let case = format!("step {step}, {shape:?}, {dtype:?}, Hopper's paths {hopper_paths}");
             assert_close(actual, expected, shape.query_heads * shape.head_size, dtype, &case);

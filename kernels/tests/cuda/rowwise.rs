@@ -1,12 +1,9 @@
-use flotilla_kernels::{
-    Backend, Batch, Capacity, Choice, Dtype, Input, Inspect, Output, Slot, Span, StoredBlock, WeightBlock,
-};
+use flotilla_kernels::{Backend, Batch, Choice, Dtype, Input, Inspect, Output, Slot, Span, StoredBlock, WeightBlock};
 use half::bf16;
 
 use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, random};
 
 const WIDTH: usize = 203;
-const SAMPLING: Capacity = Capacity { vocabulary: 64, ..CAPACITY };
 
 /// Looks tokens up in a table of a stored slice and random rows, which holds ids 10 to 49.
 fn embed<B: Inspect>(backend: &mut B) -> Vec<f32> {
@@ -35,10 +32,10 @@ fn embed<B: Inspect>(backend: &mut B) -> Vec<f32> {
 #[test]
 #[ignore = "needs a GPU"]
 fn embedding_matches_the_cpu() {
-    let expected = embed(&mut cpu(SAMPLING));
+    let expected = embed(&mut cpu(CAPACITY));
     for dtype in [Dtype::Bf16, Dtype::F16] {
         // The CPU may keep random weights in bfloat16.
-        assert_close(&embed(&mut cuda(dtype, SAMPLING, false)), &expected, WIDTH, Dtype::Bf16, "embedding");
+        assert_close(&embed(&mut cuda(dtype, CAPACITY, false)), &expected, WIDTH, Dtype::Bf16, "embedding");
     }
 }
 

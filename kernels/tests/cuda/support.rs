@@ -3,7 +3,9 @@ use flotilla_kernels::cuda::{CudaBackend, Tuning};
 use flotilla_kernels::{Backend, Capacity, Dtype, Linear, Norm, PageId, Sampled, StoredBlock, WeightBlock, noise};
 use half::bf16;
 
-pub const CAPACITY: Capacity = Capacity { tokens: 1024, sequences: 160, context: 8192, vocabulary: 0 };
+pub const CAPACITY: Capacity = Capacity { tokens: 1024, sequences: 160, context: 8192, vocabulary: 64 };
+/// Large enough that leaving it out would show.
+pub const EPSILON: f32 = 0.25;
 /// For batches whose attention is not run.
 pub static ANY_PAGES: [PageId; 64] = [PageId(0); 64];
 
@@ -41,8 +43,7 @@ pub fn linear<B: Backend>(backend: &mut B, seed: u64, [rows, columns]: [usize; 2
 }
 
 pub fn norm<B: Backend>(backend: &mut B, seed: u64, width: usize) -> Norm<B> {
-    // Large enough that leaving it out would show.
-    Norm { weight: backend.vector(&random(seed, width, 1.0)).unwrap(), epsilon: 0.25 }
+    Norm { weight: backend.vector(&random(seed, width, 1.0)).unwrap(), epsilon: EPSILON }
 }
 
 pub fn finish<B: Backend>(backend: &mut B) -> Vec<Sampled> {
