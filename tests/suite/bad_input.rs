@@ -3,7 +3,7 @@
 use flotilla_tests::{CHAT, COMPLETIONS, Checkpoint, Reply, Server, merged};
 use serde_json::{Value, json};
 
-/// Runs `abuse` while another client's stream is under way, which must give what it gives undisturbed.
+/// Runs `abuse` beside a stream that must go on, and requests that must get their recorded answers.
 async fn beside_a_neighbour(flags: &str, abuse: impl AsyncFnOnce(&Server)) {
     let server = Server::start(&Checkpoint::with_long_context(), flags).await;
     let mut neighbour = server.endless_stream().await;
@@ -11,7 +11,7 @@ async fn beside_a_neighbour(flags: &str, abuse: impl AsyncFnOnce(&Server)) {
         () = async { tokio::join!(abuse(&server), server.assert_answers_of("llama")); } => {}
         () = async { while neighbour.next().await.is_some() {} } => panic!("the neighbour's stream was ended"),
     }
-    assert_eq!(server.metric("flotilla_requests_running").await, 1.0);
+    server.await_metric("flotilla_requests_running", 1.0).await;
     drop(neighbour);
     server.await_idle().await;
     server.assert_answers_of("llama").await;

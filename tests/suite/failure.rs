@@ -119,14 +119,14 @@ async fn ctrl_c_while_starting_leaves_no_process_behind() {
 
 #[tokio::test]
 async fn sigterm_lets_requests_finish() {
-    let mut server = Server::of("llama", "--pp 2").await;
-    let request = json!({"prompt": "Hi", "max_tokens": 200, "ignore_eos": true, "return_token_ids": true});
+    let mut server = Server::of("llama", "--pp 2 --shutdown-timeout 150s").await;
+    let request = json!({"prompt": "Hi", "max_tokens": 500, "ignore_eos": true, "return_token_ids": true});
     let mut stream = server.stream(request).await;
     let mut chunks = vec![stream.next().await.unwrap()];
 
     server.process.signal(libc::SIGTERM);
     chunks.extend(stream.rest().await);
-    assert_eq!(Choice::all_in(&chunks)[0].ids.len(), 200);
+    assert_eq!(Choice::all_in(&chunks)[0].ids.len(), 500);
     assert!(server.ended().await.success());
 }
 
