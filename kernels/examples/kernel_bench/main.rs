@@ -1,10 +1,10 @@
-//! Times each kernel at real sizes, beside its floor on an H100. With `--sweep` it searches for better ways to
-//! divide the streamed products.
+//! Times each kernel at real sizes, beside its floor on an H100. `--library` adds the same with cuBLASLt alone, and
+//! `--sweep` searches for better ways to divide the streamed products.
 
 mod stack;
 mod sweep;
 
-use flotilla_kernels::cuda::CudaBackend;
+use flotilla_kernels::cuda::{CudaBackend, Tuning};
 use flotilla_kernels::{Capacity, Dtype, Result};
 use stack::{Operation, Sampling, Stack};
 
@@ -42,10 +42,12 @@ const fn decode(sequences: usize, context: usize) -> Work {
     Work { sequences, tokens: 1, context }
 }
 
-const WORK: [Work; 9] = [
+const WORK: [Work; 11] = [
     decode(1, 384),
+    decode(16, 900),
     decode(32, 640),
     decode(64, 900),
+    decode(96, 900),
     decode(128, 900),
     decode(192, 900),
     decode(256, 900),
@@ -107,6 +109,13 @@ fn main() -> Result<()> {
         let mut stack = Stack::new(&mut backend, sizes)?;
         println!("\n{}: microseconds (floor)", sizes.name);
         report(&mut backend, &mut stack, sizes)?;
+        if std::env::args().any(|argument| argument == "--library") {
+            *backend.tuning() =
+                Tuning { streamed_tokens: 0, tiled_gate: false, timed_algorithms: false, ..Tuning::default() };
+            println!("With cuBLASLt's first suggestion for every product");
+            report(&mut backend, &mut stack, sizes)?;
+            *backend.tuning() = Tuning::default();
+        }
         if sweeping {
             sweep::search(&mut backend, &mut stack, sizes)?;
         }

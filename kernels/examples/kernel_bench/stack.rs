@@ -54,7 +54,7 @@ fn wait(backend: &mut Cuda) -> Result<()> {
     Ok(())
 }
 
-/// Median seconds for one call of `queue`, over batches of calls that last about 4 ms.
+/// Median seconds for one call of `queue`, over batches of calls that last about 2 ms.
 fn median_seconds(
     backend: &mut Cuda,
     batch: &Batch<'_>,
@@ -66,7 +66,7 @@ fn median_seconds(
         (0..calls).try_for_each(|_| queue(backend))?;
         wait(backend).map(|()| started.elapsed().as_secs_f64() / calls as f64)
     };
-    let calls = (4e-3 / run(2)?).ceil() as usize;
+    let calls = (2e-3 / run(2)?).ceil() as usize;
     let mut times = [run(calls)?, run(calls)?, run(calls)?];
     times.sort_by(f64::total_cmp);
     Ok(times[1])

@@ -51,6 +51,7 @@ struct Arguments {
     query_epsilon: f32,
     key_epsilon: f32,
     window: i32,
+    tile_count: i32,
 }
 
 struct Kernel {
@@ -77,6 +78,8 @@ pub struct Attention {
     decode: Kernel,
     store: Kernel,
     prompt: Kernel,
+    /// How many blocks the prompt kernel takes, if they stay resident.
+    resident_blocks: Option<usize>,
     partials: DeviceBuffer,
     arrivals: DeviceBuffer,
 }
@@ -87,8 +90,8 @@ fn blocks_an_item(shape: &AttentionShape) -> usize {
 }
 
 /// How many decode items keep the card's memory busy.
-pub fn busy_items(device: &Device, shape: &AttentionShape, blocks_a_multiprocessor: usize) -> usize {
-    (blocks_a_multiprocessor * device.multiprocessors / blocks_an_item(shape)).clamp(1, 64)
+pub fn busy_items(device: &Device, shape: &AttentionShape) -> usize {
+    (2 * device.multiprocessors / blocks_an_item(shape)).clamp(1, 64)
 }
 
 impl Attention {
@@ -102,9 +105,10 @@ impl Attention {
         let partial_bytes = (catalog::padded_head_size(&shape) + 4) * size_of::<f32>();
         Ok(Self {
             shape,
-            decode: Kernel::new(device, c"decode_attention", catalog::decode_attention(device.dtype, &shape)),
+            decode: Kernel::new(device, c"decode_attention", catalog::decode_attention(device.dtype, &shape, hopper)),
             store: Kernel::new(device, c"prompt_store", catalog::prompt_store(device.dtype, &shape)),
             prompt: Kernel::new(device, c"prompt_attention", catalog::prompt_attention(device.dtype, &shape, hopper)),
+            resident_blocks: catalog::resident_prompt_attention(&shape, hopper).then_some(device.multiprocessors),
             partials: DeviceBuffer::zeroed(device, busy_items * shape.query_heads * partial_bytes)?,
             arrivals: DeviceBuffer::zeroed(device, busy_items * blocks_an_item(&shape) * size_of::<u32>())?,
         })
@@ -143,13 +147,17 @@ impl Attention {
             query_epsilon: epsilon(0),
             key_epsilon: epsilon(1),
             window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+            tile_count: work.tile_count as i32,
         };
         if work.item_count > 0 {
             self.decode.launch(blocks_an_item(&self.shape), work.item_count, &arguments)?;
         }
         if work.tile_count > 0 {
             self.store.launch(PROMPT_ROWS, work.tile_count, &arguments)?;
-            self.prompt.launch(query_heads, work.tile_count, &arguments)?;
+            match self.resident_blocks {
+                Some(blocks) => self.prompt.launch(blocks.min(query_heads * work.tile_count), 1, &arguments)?,
+                None => self.prompt.launch(query_heads, work.tile_count, &arguments)?,
+            }
         }
         Ok(())
     }

@@ -170,8 +170,7 @@ impl Backend for CudaBackend {
     }
 
     fn attention(&mut self, shape: AttentionShape) -> Result<Attention> {
-        let blocks = self.products.tuning.decode_blocks_a_multiprocessor;
-        let busy_items = *self.busy_items.get_or_insert(attention::busy_items(&self.device, &shape, blocks));
+        let busy_items = *self.busy_items.get_or_insert(attention::busy_items(&self.device, &shape));
         Attention::new(&self.device, shape, self.hopper, busy_items)
     }
 
@@ -219,6 +218,7 @@ impl Backend for CudaBackend {
             tokens.resize(size, 0);
             output_rows.resize(size, 0);
         }
+        self.products.shapes_recur = batch.graph_size.is_some();
         let (work, sampler) = (&mut self.work, &mut self.sampler);
         work.plan(batch, self.busy_items.unwrap_or(1));
         // A graph's size fixes the length of every array before the pages, and so every address that it uses.

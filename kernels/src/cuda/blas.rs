@@ -1,7 +1,6 @@
 //! Matrix products through cuBLASLt, with the algorithm chosen once a shape.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ptr::{from_ref, null_mut};
 use std::rc::Rc;
 
@@ -10,7 +9,7 @@ use cudarc::cublaslt::sys::{self, cublasLtMatmulDescAttributes_t as Attribute, c
 
 use super::device::Device;
 use super::libraries;
-use super::memory::DeviceBuffer;
+use super::memory::{Address, DeviceBuffer};
 use super::product::Product;
 use super::tensors::Tensor;
 use crate::{Dtype, Error, Result};
@@ -19,8 +18,23 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// Prompts come in every length, so the plans are forgotten now and then.
 const MAX_PLANS: usize = 8192;
 const TRANSPOSED: i32 = 1;
+const TIMED_ALGORITHMS: usize = 8;
+const TRIALS: usize = 3;
+const EVICTION_BYTES: usize = 96 << 20;
+/// A later suggestion must take at most this share of the time, so that noise does not decide.
+const WORTHWHILE: f32 = 0.97;
 
-#[derive(Clone, Copy)]
+type Outcome<T> = std::result::Result<T, CublasError>;
+
+/// How the algorithm for a new shape is chosen.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Search {
+    First,
+    /// Waits for the device, so it cannot be part of a graph.
+    Timed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Update {
     Replace,
     Add,
@@ -35,10 +49,18 @@ struct Shape {
     out_stride: usize,
     out_dtype: Dtype,
     biased: bool,
+    update: Update,
+}
+
+impl Shape {
+    fn failure(self, error: CublasError) -> Error {
+        Error::Device(format!("cuBLASLt reported {:?} for {self:?}", error.0))
+    }
 }
 
 /// cuBLASLt is column-major, so it computes `outᵀ = weight inputᵀ`.
 struct Plan {
+    shape: Shape,
     operation: sys::cublasLtMatmulDesc_t,
     weight: sys::cublasLtMatrixLayout_t,
     input: sys::cublasLtMatrixLayout_t,
@@ -55,11 +77,12 @@ fn data_type(dtype: Dtype) -> cudaDataType {
 }
 
 impl Plan {
-    fn new(handle: sys::cublasLtHandle_t, dtype: Dtype, shape: Shape) -> std::result::Result<Self, CublasError> {
+    fn new(dtype: Dtype, shape: Shape) -> Outcome<Self> {
         let layout = |dtype, rows: usize, columns: usize, stride: usize| {
             result::create_matrix_layout(data_type(dtype), rows as u64, columns as u64, stride as i64)
         };
-        let mut plan = Self {
+        let plan = Self {
+            shape,
             operation: result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, data_type(Dtype::F32))?,
             weight: layout(dtype, shape.columns, shape.outputs, shape.stride)?,
             input: layout(dtype, shape.columns, shape.tokens, shape.stride)?,
@@ -70,22 +93,40 @@ impl Plan {
         if shape.biased {
             plan.set(Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, &sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS)?;
         }
-        let preference = result::create_matmul_pref()?;
-        let workspace = sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
-        // SAFETY: the descriptors are alive, and the preference is destroyed once, after its last use.
-        plan.algorithm = unsafe {
-            let Self { operation, weight, input, out, .. } = plan;
-            let found = result::set_matmul_pref_attribute(preference, workspace, from_ref(&WORKSPACE_BYTES).cast(), 8)
-                .and_then(|()| {
-                    result::get_matmul_algo_heuristic(handle, operation, weight, input, out, out, preference)
-                });
-            result::destroy_matmul_pref(preference)?;
-            found?.algo
-        };
         Ok(plan)
     }
 
-    fn set<T>(&self, attribute: Attribute, value: &T) -> std::result::Result<(), CublasError> {
+    /// The library's suggestions, best first.
+    fn algorithms(&self, handle: sys::cublasLtHandle_t, most: usize) -> Outcome<Vec<sys::cublasLtMatmulAlgo_t>> {
+        let preference = result::create_matmul_pref()?;
+        let workspace = sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
+        let (Self { operation, weight, input, out, .. }, mut found) = (self, 0);
+        // SAFETY: results are plain data, there is room for `most`, and the preference is destroyed once.
+        unsafe {
+            let mut results = vec![std::mem::zeroed::<sys::cublasLtMatmulHeuristicResult_t>(); most];
+            let asked = result::set_matmul_pref_attribute(preference, workspace, from_ref(&WORKSPACE_BYTES).cast(), 8)
+                .and_then(|()| {
+                    let room = results.as_mut_ptr();
+                    sys::cublasLtMatmulAlgoGetHeuristic(
+                        handle,
+                        *operation,
+                        *weight,
+                        *input,
+                        *out,
+                        *out,
+                        preference,
+                        most as i32,
+                        room,
+                        &mut found,
+                    )
+                    .result()
+                });
+            result::destroy_matmul_pref(preference).and(asked)?;
+            Ok(results[..found as usize].iter().map(|result| result.algo).collect())
+        }
+    }
+
+    fn set<T>(&self, attribute: Attribute, value: &T) -> Outcome<()> {
         // SAFETY: the value is as long as it is said to be.
         unsafe { result::set_matmul_desc_attribute(self.operation, attribute, from_ref(value).cast(), size_of::<T>()) }
     }
@@ -105,7 +146,7 @@ impl Drop for Plan {
 
 pub struct Blas {
     handle: sys::cublasLtHandle_t,
-    plans: HashMap<Shape, Plan>,
+    plans: HashMap<(Shape, Search), Plan>,
     workspace: DeviceBuffer,
     device: Rc<Device>,
 }
@@ -121,8 +162,8 @@ impl Blas {
         Ok(Self { handle, plans: HashMap::new(), workspace, device: device.clone() })
     }
 
-    pub fn run(&mut self, product: Product<'_>, update: Update, out: &Tensor) -> Result<()> {
-        let Product { tokens, input, normed, weight, bias } = product;
+    pub fn run(&mut self, product: Product<'_>, update: Update, search: Search, out: &Tensor) -> Result<()> {
+        let Product { tokens, normed, weight, bias, .. } = product;
         product.assert_fits(weight.rows, out);
         assert!(normed.is_none_or(|normed| normed.pending.is_none()));
         let shape = Shape {
@@ -133,23 +174,52 @@ impl Blas {
             out_stride: out.stride,
             out_dtype: out.dtype,
             biased: bias.is_some(),
+            update,
         };
-        let failure = |error: CublasError| Error::Device(format!("cuBLASLt reported {:?} for {shape:?}", error.0));
         if self.plans.len() >= MAX_PLANS {
-            self.plans.clear();
+            self.plans.retain(|(_, search), _| *search == Search::Timed);
         }
-        let plan = match self.plans.entry(shape) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Plan::new(self.handle, weight.dtype, shape).map_err(failure)?),
-        };
+        if !self.plans.contains_key(&(shape, search)) {
+            let plan = self.plan(shape, product, search, out)?;
+            self.plans.insert((shape, search), plan);
+        }
+        self.multiply(&self.plans[&(shape, search)], product, out.address())
+    }
+
+    fn plan(&self, shape: Shape, product: Product<'_>, search: Search, out: &Tensor) -> Result<Plan> {
+        let mut plan = Plan::new(product.weight.dtype, shape).map_err(|error| shape.failure(error))?;
+        let most = if search == Search::Timed { TIMED_ALGORITHMS } else { 1 };
+        let algorithms = plan.algorithms(self.handle, most).map_err(|error| shape.failure(error))?;
+        let none = || Error::Unsupported(format!("cuBLASLt has no algorithm for {shape:?}"));
+        let mut best = (f32::INFINITY, *algorithms.first().ok_or_else(none)?);
+        if algorithms.len() > 1 {
+            // In a step the weights come from memory, so each trial first pushes them out of the cache.
+            let trial_out = DeviceBuffer::zeroed(&self.device, (shape.tokens * out.row_bytes()).max(EVICTION_BYTES))?;
+            for algorithm in algorithms {
+                plan.algorithm = algorithm;
+                let mut seconds = 0.0;
+                for trial in 0..=TRIALS {
+                    trial_out.clear(0, EVICTION_BYTES)?;
+                    let took = self.device.time(|| self.multiply(&plan, product, trial_out.address))?;
+                    // The first trial loads the kernel.
+                    seconds = if trial == 1 { took } else { took.min(seconds) };
+                }
+                if seconds < best.0 * WORTHWHILE {
+                    best = (seconds, algorithm);
+                }
+            }
+        }
+        plan.algorithm = best.1;
+        Ok(plan)
+    }
+
+    fn multiply(&self, plan: &Plan, Product { input, weight, bias, .. }: Product<'_>, out: Address) -> Result<()> {
+        let failure = |error| plan.shape.failure(error);
         if let Some(bias) = bias {
             plan.set(Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias.address()).map_err(failure)?;
         }
-        let kept: f32 = match update {
-            Update::Replace => 0.0,
-            Update::Add => 1.0,
-        };
-        // SAFETY: the layouts describe these tensors, whose sizes were checked above.
+        let kept: f32 = if plan.shape.update == Update::Add { 1.0 } else { 0.0 };
+        // SAFETY: the layouts describe these tensors, whose sizes `run` checked.
         unsafe {
             sys::cublasLtMatmul(
                 self.handle,
@@ -160,9 +230,9 @@ impl Blas {
                 input.address() as *const _,
                 plan.input,
                 from_ref(&kept).cast(),
-                out.address() as *const _,
+                out as *const _,
                 plan.out,
-                out.address() as *mut _,
+                out as *mut _,
                 plan.out,
                 &plan.algorithm,
                 self.workspace.address as *mut _,

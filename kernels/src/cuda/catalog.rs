@@ -6,8 +6,8 @@ use super::compile::{Program, Source, source};
 use crate::{AttentionShape, Dtype, PAGE_TOKENS, Result};
 
 /// Tokens and weight rows in one block of the streamed product.
-pub const STREAM_TILES: [(usize, usize); 10] =
-    [(8, 64), (8, 128), (16, 64), (16, 128), (32, 64), (32, 128), (64, 64), (64, 128), (128, 64), (128, 128)];
+pub const STREAM_TILES: [(usize, usize); 8] =
+    [(8, 64), (8, 128), (16, 64), (16, 128), (32, 64), (32, 128), (64, 64), (64, 128)];
 /// Query rows in one block of prompt attention.
 pub const PROMPT_ROWS: usize = 128;
 /// Kernels that use `aligned_shared` need this much more shared memory.
@@ -27,6 +27,10 @@ pub fn sample() -> Program {
 
 pub fn streamed_product(dtype: Dtype, (tokens, rows): (usize, usize)) -> Program {
     program(source!("streamed_product.cu"), dtype, &[("TOKENS", tokens), ("ROWS", rows)])
+}
+
+pub fn tiled_gate(dtype: Dtype, paired: bool) -> Program {
+    program(source!("tiled_gate.cu"), dtype, &[("PAIRED", usize::from(paired))])
 }
 
 /// A program with the block that it must be launched with.
@@ -51,10 +55,10 @@ fn attention(source: &'static Source, dtype: Dtype, shape: &AttentionShape, more
 }
 
 /// Outside Hopper's own paths a block stays under 99 KiB of shared memory, the least that any card offers.
-pub fn decode_attention(dtype: Dtype, shape: &AttentionShape) -> Blocked {
+pub fn decode_attention(dtype: Dtype, shape: &AttentionShape, hopper: bool) -> Blocked {
     let (warps, stages) = match padded_head_size(shape) {
         64 => (4, 3),
-        128 => (4, 2),
+        128 => (4, if hopper { 3 } else { 2 }),
         _ => (2, 2),
     };
     let program = attention(source!("decode_attention.cu"), dtype, shape, &[("WARPS", warps), ("STAGES", stages)]);
@@ -65,16 +69,21 @@ pub fn prompt_store(dtype: Dtype, shape: &AttentionShape) -> Blocked {
     Blocked { program: attention(source!("prompt_store.cu"), dtype, shape, &[]), threads: 128, shared_bytes: 0 }
 }
 
+/// Whether prompts take Hopper's kernel, whose blocks stay resident.
+pub fn resident_prompt_attention(shape: &AttentionShape, hopper: bool) -> bool {
+    hopper && padded_head_size(shape) <= 128
+}
+
 pub fn prompt_attention(dtype: Dtype, shape: &AttentionShape, hopper: bool) -> Blocked {
     let (narrow, page_bytes) = (padded_head_size(shape) <= 128, head_page_bytes(shape));
     let query_bytes = PROMPT_ROWS * padded_head_size(shape) * 2;
-    if hopper && narrow {
-        let (stages, stage_pages) = (3, 8);
+    if resident_prompt_attention(shape, hopper) {
+        let (stages, stage_pages) = (if padded_head_size(shape) == 64 { 3 } else { 2 }, 8);
         let program = attention(source!("prompt_attention_hopper.cu"), dtype, shape, &[("STAGES", stages)]);
         Blocked {
             program,
             threads: 384,
-            shared_bytes: query_bytes + stages * stage_pages * page_bytes + ALIGNMENT_SLACK,
+            shared_bytes: 2 * query_bytes + stages * stage_pages * page_bytes + ALIGNMENT_SLACK,
         }
     } else {
         let stage_pages = if narrow { 4 } else { 1 };
@@ -91,10 +100,14 @@ pub fn compile_catalog(capability: u32) -> Result<usize> {
     for dtype in [Dtype::Bf16, Dtype::F16] {
         programs.push(rowwise(dtype));
         programs.extend(STREAM_TILES.into_iter().filter(|_| hopper).map(|tile| streamed_product(dtype, tile)));
+        programs.extend([false, true].into_iter().filter(|_| hopper).map(|paired| tiled_gate(dtype, paired)));
         for (query_heads, kv_heads, head_size) in [(32, 8, 128), (14, 2, 64), (20, 1, 80), (2, 2, 256)] {
             let shape = AttentionShape { query_heads, kv_heads, head_size, scale: 1.0, window: None };
-            let kernels =
-                [decode_attention(dtype, &shape), prompt_store(dtype, &shape), prompt_attention(dtype, &shape, hopper)];
+            let kernels = [
+                decode_attention(dtype, &shape, hopper),
+                prompt_store(dtype, &shape),
+                prompt_attention(dtype, &shape, hopper),
+            ];
             programs.extend(kernels.map(|kernel| kernel.program));
         }
     }

@@ -128,6 +128,18 @@ impl Device {
         unsafe { sys::cuStreamSynchronize(self.stream) }.during("waiting for the device")
     }
 
+    /// Seconds that the device takes over what `queue` gives it.
+    pub fn time(self: &Rc<Self>, queue: impl FnOnce() -> Result<()>) -> Result<f32> {
+        let event = || Event::with_flags(self, sys::CUevent_flags::CU_EVENT_DEFAULT);
+        let (start, end) = (event()?, event()?);
+        start.record()?;
+        queue()?;
+        end.record()?;
+        end.wait()?;
+        // SAFETY: both events have passed.
+        unsafe { result::event::elapsed(start.handle, end.handle) }.map(|millis| millis / 1e3).during("timing a kernel")
+    }
+
     pub fn begin_capture(&self) -> Result<()> {
         // Relaxed, because NCCL queues its kernels from a thread of its own.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -185,7 +197,11 @@ pub struct Event {
 
 impl Event {
     pub fn new(device: &Rc<Device>) -> Result<Self> {
-        let handle = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("creating an event")?;
+        Self::with_flags(device, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn with_flags(device: &Rc<Device>, flags: sys::CUevent_flags) -> Result<Self> {
+        let handle = result::event::create(flags).during("creating an event")?;
         Ok(Self { handle, device: device.clone() })
     }
 

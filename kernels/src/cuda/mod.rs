@@ -19,7 +19,9 @@ mod rowwise;
 mod sampler;
 mod staging;
 mod streamed;
+mod tensor_map;
 mod tensors;
+mod tiled_gate;
 mod tuning;
 mod upload;
 
@@ -28,4 +30,4 @@ pub use catalog::compile_catalog;
 pub use device::{DeviceInfo, devices};
 pub use nccl::shared_device_env;
 #[doc(hidden)]
-pub use tuning::{StreamPlan, Tuning};
+pub use tuning::{Handover, StreamPlan, Tuning};

@@ -1,13 +1,14 @@
 //! Projections with what follows them. A few tokens on Hopper take one streamed kernel; anything else takes
-//! cuBLASLt and then a row-wise kernel.
+//! cuBLASLt and then a row-wise kernel, except that Hopper fuses the gate at any size.
 
 use std::rc::Rc;
 
-use super::blas::{Blas, Update};
+use super::blas::{Blas, Search, Update};
 use super::device::Device;
 use super::rowwise::Rowwise;
 use super::streamed::{Ending, Streamed};
 use super::tensors::{Normed, Tensor};
+use super::tiled_gate::TiledGate;
 use super::tuning::{MAX_STREAMED_TOKENS, Tuning};
 use crate::{Dtype, Result};
 
@@ -36,14 +37,18 @@ pub type NextNorm<'a> = ((&'a Tensor, f32), &'a mut Normed);
 pub struct Products {
     pub tuning: Tuning,
     pub rowwise: Rowwise,
+    /// Whether this step has a graph's size, so that timing cuBLASLt's algorithms for it will pay.
+    pub shapes_recur: bool,
     streamed: Option<Streamed>,
+    tiled_gate: Option<TiledGate>,
     blas: Blas,
 }
 
 impl Products {
     pub fn new(device: &Rc<Device>, tuning: Tuning, hopper: bool) -> Result<Self> {
         let (rowwise, streamed) = (Rowwise::new(device), hopper.then(|| Streamed::new(device)));
-        Ok(Self { tuning, rowwise, streamed, blas: Blas::new(device)? })
+        let tiled_gate = hopper.then(|| TiledGate::new(device));
+        Ok(Self { tuning, rowwise, shapes_recur: false, streamed, tiled_gate, blas: Blas::new(device)? })
     }
 
     /// It depends on the tokens alone, so a norm that one product leaves pending reaches one that can finish it.
@@ -53,13 +58,19 @@ impl Products {
 
     /// Leaves nothing to compile or load in a later step.
     pub fn load_kernels(&self) -> Result<()> {
-        self.streamed.as_ref().map_or(Ok(()), Streamed::load)
+        self.streamed.iter().try_for_each(Streamed::load)?;
+        self.tiled_gate.iter().try_for_each(TiledGate::load)
+    }
+
+    fn blas(&mut self, product: Product<'_>, update: Update, out: &Tensor) -> Result<()> {
+        let search = if self.shapes_recur && self.tuning.timed_algorithms { Search::Timed } else { Search::First };
+        self.blas.run(product, update, search, out)
     }
 
     pub fn plain(&mut self, product: Product<'_>, out: &Tensor) -> Result<()> {
         match self.streamed(product.tokens) {
             Some(streamed) => streamed.run(&self.tuning, product, Ending::Plain, out),
-            None => self.blas.run(product, Update::Replace, out),
+            None => self.blas(product, Update::Replace, out),
         }
     }
 
@@ -67,7 +78,10 @@ impl Products {
         if let Some(streamed) = self.streamed(product.tokens) {
             return streamed.run(&self.tuning, product, Ending::Gated, out);
         }
-        self.blas.run(product, Update::Replace, scratch)?;
+        if let Some(tiled) = self.tiled_gate.as_ref().filter(|_| self.tuning.tiled_gate && product.bias.is_none()) {
+            return tiled.run(product, out);
+        }
+        self.blas(product, Update::Replace, scratch)?;
         self.rowwise.gate(scratch, product.tokens, out)
     }
 
@@ -78,7 +92,7 @@ impl Products {
                 return streamed.run(&self.tuning, product, Ending::Residual(next), hidden);
             }
             Some(streamed) => streamed.run(&self.tuning, product, Ending::Residual(None), hidden)?,
-            None => self.blas.run(product, Update::Add, hidden)?,
+            None => self.blas(product, Update::Add, hidden)?,
         }
         self.normalise(hidden, product.tokens, next)
     }

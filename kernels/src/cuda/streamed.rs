@@ -5,15 +5,15 @@ use std::rc::Rc;
 use cudarc::driver::sys;
 
 use super::catalog::{self, ALIGNMENT_SLACK, STREAM_TILES};
-use super::device::{Check, Device};
+use super::device::Device;
 use super::kernel::{Launch, Module};
 use super::memory::{Address, DeviceBuffer};
 use super::product::{NextNorm, Product};
+use super::tensor_map::{BOX_COLUMNS, tensor_map};
 use super::tensors::{PendingScale, Tensor, address_or_null};
-use super::tuning::{MAX_STREAMED_TOKENS, StreamPlan, Tuning};
+use super::tuning::{Handover, MAX_STREAMED_TOKENS, StreamPlan, Tuning};
 use crate::{Dtype, Result};
 
-const BLOCK_COLUMNS: usize = 64;
 const BOX_ROWS: usize = 32;
 const LEAST_TILE_ROWS: usize = 64;
 const MAX_STAGES: usize = 24;
@@ -39,9 +39,10 @@ struct Arguments {
     columns: u32,
     out_stride: u32,
     stages: u32,
-    prefetch_blocks: u32,
+    window: u32,
     input_parts: u32,
     square_stride: u32,
+    handover: Handover,
     epsilon: f32,
 }
 
@@ -53,30 +54,6 @@ pub struct Streamed {
 /// Room for the sums of squares of a hidden state this wide.
 pub fn squares_buffer(device: &Rc<Device>, width: usize) -> Result<DeviceBuffer> {
     DeviceBuffer::zeroed(device, width.div_ceil(LEAST_TILE_ROWS) * MAX_STREAMED_TOKENS * size_of::<f32>())
-}
-
-/// Describes a tensor's first rows to the copy engine, which reads zeros beyond them.
-fn tensor_map(tensor: &Tensor, rows: usize, box_rows: usize) -> Result<sys::CUtensorMap> {
-    let mut map = sys::CUtensorMap { opaque: [0; 16] };
-    // SAFETY: each array has an entry for each of the two dimensions; strides leave out the first.
-    unsafe {
-        sys::cuTensorMapEncodeTiled(
-            &mut map,
-            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            2,
-            tensor.address() as *mut _,
-            [tensor.width as u64, rows as u64].as_ptr(),
-            [tensor.row_bytes() as u64].as_ptr(),
-            [BLOCK_COLUMNS as u32, box_rows as u32].as_ptr(),
-            [1, 1].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    }
-    .during("describing a tensor")?;
-    Ok(map)
 }
 
 impl Streamed {
@@ -91,7 +68,7 @@ impl Streamed {
 
     pub fn run(&self, tuning: &Tuning, product: Product<'_>, ending: Ending<'_>, out: &Tensor) -> Result<()> {
         let Product { tokens, input, normed, weight, bias } = product;
-        let StreamPlan { tile_tokens, tile_rows, split, ring_kib, prefetch_blocks } =
+        let StreamPlan { tile_tokens, tile_rows, split, ring_kib, window_kib, handover } =
             tuning.plan(self.multiprocessors, tokens, weight.rows, weight.width);
         let tile =
             STREAM_TILES.iter().position(|&tile| tile == (tile_tokens, tile_rows)).expect("plans use known tiles");
@@ -104,14 +81,14 @@ impl Streamed {
         let (outputs, tiles) = (weight.rows / rows_an_output, weight.rows.div_ceil(tile_rows));
         product.assert_fits(outputs, out);
 
-        let stage_bytes = (tile_rows + tile_tokens) * BLOCK_COLUMNS * 2;
-        let blocks = weight.width.div_ceil(BLOCK_COLUMNS).div_ceil(split);
+        let stage_bytes = (tile_rows + tile_tokens) * BOX_COLUMNS * 2;
+        let blocks = weight.width.div_ceil(BOX_COLUMNS).div_ceil(split);
         let stages = (ring_kib * 1024 / stage_bytes).clamp(2, MAX_STAGES).min(blocks);
         let sum_bytes = tile_tokens * (tile_rows + 4) * size_of::<f32>();
         let pending = normed.and_then(|normed| Some((normed.squares.address, normed.pending?)));
         let mut arguments = Arguments {
-            weights: tensor_map(weight, weight.rows, BOX_ROWS)?,
-            input: tensor_map(input, tokens, tile_tokens)?,
+            weights: tensor_map(weight, BOX_ROWS)?,
+            input: tensor_map(input, tile_tokens)?,
             out: out.address(),
             bias: address_or_null(bias),
             input_squares: pending.map_or(0, |(squares, _)| squares),
@@ -123,7 +100,8 @@ impl Streamed {
             columns: weight.width as u32,
             out_stride: out.stride as u32,
             stages: stages as u32,
-            prefetch_blocks: prefetch_blocks as u32,
+            window: (window_kib * 1024 / (tile_rows * BOX_COLUMNS * 2)).clamp(1, stages) as u32,
+            handover,
             input_parts: pending.map_or(0, |(_, scale)| scale.parts as u32),
             square_stride: MAX_STREAMED_TOKENS as u32,
             epsilon: pending.map_or(0.0, |(_, scale)| scale.epsilon),
@@ -135,7 +113,7 @@ impl Streamed {
             arguments.next_squares = next.squares.address;
             next.pending = Some(PendingScale { parts: tiles, epsilon });
         }
-        let launch = Launch::new([split, tiles, tokens.div_ceil(tile_tokens)], 2 * tile_rows + 64)
+        let launch = Launch::new([split, tiles, tokens.div_ceil(tile_tokens)], 2 * tile_rows + 96)
             .shared((stages * stage_bytes).max(sum_bytes) + ALIGNMENT_SLACK)
             .cluster(split);
         // SAFETY: the layout is the kernel's `Arguments`, and the sizes were checked above.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 /// The most tokens that the streamed product takes.
-pub const MAX_STREAMED_TOKENS: usize = 256;
+pub const MAX_STREAMED_TOKENS: usize = 64;
 
 /// How the streamed product divides one matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,10 +12,22 @@ pub struct StreamPlan {
     pub tile_rows: usize,
     /// Blocks that share out a tile's columns, at most 8.
     pub split: usize,
-    /// Shared memory for copies in flight. What it leaves lets the next kernel start early.
+    /// Shared memory for copies. What it leaves lets the next kernel start early.
     pub ring_kib: usize,
-    /// Runs of 64 columns that a block fetches into L2 beyond its ring while it waits for its input.
-    pub prefetch_blocks: usize,
+    /// The most weights that a block has asked for and not yet received.
+    pub window_kib: usize,
+    pub handover: Handover,
+}
+
+/// When a streamed product lets the next kernel start. Sooner hides more of that kernel's start, but its blocks
+/// then crowd onto the few multiprocessors that have room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Handover {
+    Start,
+    Input,
+    LastCopy,
+    Sums,
 }
 
 /// What the kernel tests and the kernel benchmark vary.
@@ -25,14 +37,22 @@ pub struct Tuning {
     pub hopper_paths: bool,
     /// Larger batches go to cuBLASLt.
     pub streamed_tokens: usize,
-    pub decode_blocks_a_multiprocessor: usize,
+    pub tiled_gate: bool,
+    /// Off, cuBLASLt's first suggestion is taken.
+    pub timed_algorithms: bool,
     /// Overrides by a matrix's rows and columns.
     pub plans: HashMap<(usize, usize), StreamPlan>,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { hopper_paths: true, streamed_tokens: 128, decode_blocks_a_multiprocessor: 2, plans: HashMap::new() }
+        Self {
+            hopper_paths: true,
+            streamed_tokens: MAX_STREAMED_TOKENS,
+            tiled_gate: true,
+            timed_algorithms: true,
+            plans: HashMap::new(),
+        }
     }
 }
 
@@ -41,10 +61,20 @@ impl Tuning {
         if let Some(&plan) = self.plans.get(&(rows, columns)) {
             return plan;
         }
-        let tile_tokens = tokens.next_power_of_two().clamp(8, 128);
-        let tile_rows = if rows >= 128 * multiprocessors { 128 } else { 64 };
-        let tiles = rows.div_ceil(tile_rows) * tokens.div_ceil(tile_tokens);
-        let split = (multiprocessors / tiles).min(columns / 512).clamp(1, 8);
-        StreamPlan { tile_tokens, tile_rows, split, ring_kib: 108, prefetch_blocks: 0 }
+        let tile_tokens = tokens.next_power_of_two().clamp(8, MAX_STREAMED_TOKENS);
+        // A large matrix is bound by bandwidth, a small one by the delays between its kernel and its neighbours.
+        let large = rows * columns >= 12 << 20;
+        let tile_rows = if large || rows >= 64 * multiprocessors { 128 } else { 64 };
+        let tiles = rows.div_ceil(tile_rows);
+        let widest_split = if tile_tokens <= 16 { 8 } else { 4 };
+        let split = 1 << (multiprocessors / tiles).min(columns / 192).clamp(1, widest_split).ilog2();
+        let (ring_kib, window_kib, handover) = if tiles > multiprocessors {
+            if tile_tokens == 32 { (200, 64, Handover::Input) } else { (108, 32, Handover::Sums) }
+        } else if large {
+            (108, if columns / split <= 1024 { 32 } else { 64 }, Handover::LastCopy)
+        } else {
+            (108, 64, if columns / split <= 256 { Handover::Input } else { Handover::LastCopy })
+        };
+        StreamPlan { tile_tokens, tile_rows, split, ring_kib, window_kib, handover }
     }
 }

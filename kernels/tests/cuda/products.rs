@@ -1,4 +1,4 @@
-use flotilla_kernels::cuda::StreamPlan;
+use flotilla_kernels::cuda::{Handover, StreamPlan};
 use flotilla_kernels::{Batch, Choice, Dtype, Input, Inspect, Output, Residual, Span};
 
 use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, each_cuda, linear, matrix, norm, random};
@@ -28,7 +28,7 @@ fn project<B: Inspect>(backend: &mut B, Sizes { hidden, inner, biased }: Sizes, 
         };
         let ids = vec![0; tokens];
         let output = |row| Output { row, choice: Choice::Forced(0), slot: None, logprobs: None };
-        let outputs: Vec<_> = (0..tokens).rev().step_by(2).map(output).collect();
+        let outputs: Vec<_> = (0..tokens).rev().step_by(2).take(CAPACITY.sequences).map(output).collect();
         let wanted = outputs.len() / 8..outputs.len();
         let spans = vec![Span { input: Input::Tokens(&ids), position: 0, pages: &ANY_PAGES }];
         backend.write_activations(&mut state, &random(tokens as u64, tokens * hidden, 2.0)).unwrap();
@@ -61,12 +61,13 @@ fn assert_all_close(actual: &Results, expected: &Results, dtype: Dtype, case: &s
 #[test]
 #[ignore = "needs a GPU"]
 fn projections_match_the_cpu() {
-    let batches = [1, 3, 8, 9, 31, 33, 64, 100, 128, 129, 256, 300];
-    let cases =
-        [(64, 128, false), (200, 333, true), (203, 72, false), (1096, 2600, true)].map(|(hidden, inner, biased)| {
+    let batches = [1, 3, 8, 9, 31, 33, 64, 100, 128, 129, 256, 300, 1000];
+    let cases = [(64, 128, false), (200, 333, false), (203, 72, true), (1096, 2600, true), (328, 9000, false)].map(
+        |(hidden, inner, biased)| {
             let sizes = Sizes { hidden, inner, biased };
             (sizes, project(&mut cpu(CAPACITY), sizes, &batches))
-        });
+        },
+    );
     each_cuda(|backend, dtype, path| {
         for (sizes, expected) in &cases {
             assert_all_close(&project(backend, *sizes, &batches), expected, dtype, &format!("{sizes:?}, {path}"));
@@ -77,13 +78,13 @@ fn projections_match_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_division_of_a_streamed_product_matches_the_cpu() {
-    let (sizes, batches) = (Sizes { hidden: 520, inner: 840, biased: true }, [1, 27, 150]);
+    let (sizes, batches) = (Sizes { hidden: 520, inner: 840, biased: true }, [1, 27, 61]);
     let expected = project(&mut cpu(CAPACITY), sizes, &batches);
     let mut backend = cuda(Dtype::Bf16, CAPACITY, true);
-    backend.tuning().streamed_tokens = 256;
-    for tile_tokens in [8, 16, 32, 64, 128] {
+    for tile_tokens in [8, 16, 32, 64] {
         for (tile_rows, split) in [(64, 1), (64, 3), (64, 8), (128, 1), (128, 2), (128, 5)] {
-            let plan = StreamPlan { tile_tokens, tile_rows, split, ring_kib: 48, prefetch_blocks: 2 };
+            let plan =
+                StreamPlan { tile_tokens, tile_rows, split, ring_kib: 48, window_kib: 32, handover: Handover::Start };
             backend.tuning().plans = [(520, 840), (840, 520), (1680, 520)].map(|shape| (shape, plan)).into();
             assert_all_close(&project(&mut backend, sizes, &batches), &expected, Dtype::Bf16, &format!("{plan:?}"));
         }

@@ -37,7 +37,7 @@ struct Arguments {
   float* partials;
   u32* arrivals;
   float scale_log2, query_epsilon, key_epsilon;
-  int window;
+  int window, tile_count;
 };
 
 // Where elements 8 * chunk .. 8 * chunk + 8 of a row lie, in bytes.

@@ -32,7 +32,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   extern __shared__ __align__(16) char buffers[];
   __shared__ __align__(16) char queries[TILE_BYTES];
   __shared__ bool merges;
-  let_next_kernel_start();
   const DecodeItem item = a.items[blockIdx.y];
   if (item.position < 0) {
     if (blockIdx.y == 0) await_inputs();
@@ -90,6 +89,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   const int positions[2] = {item.position, item.position};
   for (int page = first, stage = 0; page < end; page += WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     const u32 coming = page_id(page + STAGES * WARPS);
+    // Any sooner, the next kernel would take memory bandwidth and room that this one needs.
+    if (page + STAGES * WARPS >= end) let_next_kernel_start();
     char* buffer = own + stage * PAGE_BYTES;
     await_copies<STAGES - 1>();
     __syncwarp();
@@ -152,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   __syncthreads();
   if (!merges) return;
   for (int i = threadIdx.x; i < heads * QUADS; i += 32 * WARPS) {
-    constexpr int AT_ONCE = 8;
+    constexpr int AT_ONCE = 16;
     Merged merged;
     for (int base = 0; base < item.shares; base += AT_ONCE) {
       float4 outs[AT_ONCE];

@@ -11,6 +11,12 @@ struct Barrier {
 
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
 
+  // On the same barrier in another block of the cluster.
+  DEVICE void arrive_in_block(u32 block) {
+    asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+                 ::"r"(shared_address(this)), "r"(block) : "memory");
+  }
+
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -50,8 +56,12 @@ struct alignas(64) TensorMap {
                  ::"r"(to), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)), "l"(cache_policy) : "memory");
   }
 
-  DEVICE void prefetch_box(u32 column, u32 row) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this), "r"(column), "r"(row) : "memory");
+  // To the same place, and the same barrier, in both blocks of a cluster of two.
+  DEVICE void copy_box_to_pair(u32 to, u32 column, u32 row, Barrier& done, u64 cache_policy) const {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                 " [%0], [%1, {%2, %3}], [%4], %5, %6;"
+                 ::"r"(to), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16(3)), "l"(cache_policy)
+                 : "memory");
   }
 };
 
@@ -105,11 +115,17 @@ DEVICE void pin(float (&registers)[N]) {
 #define NAMES_64 NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_128 NAMES_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define VALUES_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define VALUES_8(i) VALUES_4(i), VALUES_4(i + 4)
 #define VALUES_16(i) VALUES_8(i), VALUES_8(i + 8)
 #define VALUES_32(i) VALUES_16(i), VALUES_16(i + 16)
 #define VALUES_64(i) VALUES_32(i), VALUES_32(i + 32)
+#define VALUES_128(i) VALUES_64(i), VALUES_64(i + 64)
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEMENT_PTX "." ELEMENT_PTX
 
 // d[64, N] (+)= a[64, 16] b[N, 16]^T, both in shared memory.
@@ -132,5 +148,6 @@ SHARED_PRODUCT(16, 8, "%8, %9", "%10")
 SHARED_PRODUCT(32, 16, "%16, %17", "%18")
 SHARED_PRODUCT(64, 32, "%32, %33", "%34")
 SHARED_PRODUCT(128, 64, "%64, %65", "%66")
+SHARED_PRODUCT(256, 128, "%128, %129", "%130")
 REGISTER_PRODUCT(64, 32, "{%32, %33, %34, %35}, %36")
 REGISTER_PRODUCT(128, 64, "{%64, %65, %66, %67}, %68")

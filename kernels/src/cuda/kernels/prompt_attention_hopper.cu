@@ -1,11 +1,11 @@
-// Causal attention of a prompt tile over its sequence's pages, on Hopper, for heads of up to 128. The grid is (query
-// head, tile). One warp copies blocks of 128 keys and values; two warpgroups of 64 rows take turns on the tensor
-// cores, so that one's softmax runs under the other's products. Bound by the tensor cores.
+// Causal attention of prompt tiles over their sequences' pages, on Hopper, for heads of up to 128. Blocks stay resident
+// and take (tile, query head) tasks in turn. One warp copies blocks of 128 keys and values; two warpgroups of 64 rows
+// take turns on the tensor cores, so that one's softmax runs under the other's products. Bound by the tensor cores.
 #include "attention.cuh"
 #include "hopper.cuh"
 
 constexpr int KEYS = 128, PAGES = KEYS / PAGE_TOKENS, BLOCK_BYTES = PAGES * TILE_BYTES;
-constexpr int CONSUMERS = 256, GROUP_STRIDE = PADDED * 16;
+constexpr int CONSUMERS = 256, GROUP_STRIDE = PADDED * 16, QUERY_BYTES = PROMPT_ROWS * PADDED * 2;
 constexpr u32 TURN = 1, QUERIES_READY = 3;
 
 // A ring of blocks of keys, or of values.
@@ -28,105 +28,138 @@ struct Ring {
   }
 };
 
+struct Task {
+  PromptTile tile;
+  int head, lowest, newest, blocks;  // no blocks: the work has run out
+
+  // Tasks are sorted by length, so dealing them out back and forth gives every block about as much.
+  DEVICE Task(const Arguments& a, int round) {
+    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    tile = a.tiles[min(index / QUERY_HEADS, a.tile_count - 1)];
+    head = index % QUERY_HEADS;
+    lowest = first_visible(a, tile.position) / PAGE_TOKENS, newest = (tile.position + tile.rows - 1) / PAGE_TOKENS;
+    blocks = index < a.tile_count * QUERY_HEADS ? (newest - lowest) / PAGES + 1 : 0;
+  }
+};
+
+struct Shared {
+  Ring &key_ring, &value_ring;
+  u32 keys, values;
+};
+
+// `used` counts the blocks of this thread block's earlier tasks, which places a block in the rings.
+DEVICE void copy_blocks(const Arguments& a, const Shared& shared, const Task& task, int used) {
+  const auto page_id = [&](int block) {
+    return a.pages[task.tile.first_page + min(task.lowest + block * PAGES + int(threadIdx.x % PAGES), task.newest)];
+  };
+  u32 id = page_id(0);
+  for (int block = 0; block < task.blocks; ++block) {
+    const char* page = page_of(a, id, task.head / GROUP);
+    id = page_id(block + 1);
+    shared.key_ring.fill(used + block, shared.keys, page);
+    shared.value_ring.fill(used + block, shared.values, page + TILE_BYTES);
+  }
+}
+
+DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, int used, u32 queries, int group) {
+  const int position = task.tile.position + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const int positions[2] = {position, position + 8}, first_position = task.tile.position + group * 64, end = used + task.blocks;
+  const u64 query_tile = tile_descriptor(queries + group * 4 * TILE_BYTES, GROUP_STRIDE);
+  float scores[KEYS / 2], out[PADDED / 2] = {};
+  u32 weights[KEYS / 4];
+  Softmax softmax;
+
+  const auto start_scores = [&](int block) {
+    const u64 key_tile = tile_descriptor(shared.keys + block % STAGES * BLOCK_BYTES, GROUP_STRIDE);
+    pin(scores);
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < PADDED / 16; ++k) {
+      const u32 offset = k / 4 * 1024 + k % 4 * 32;
+      product(scores, advance(query_tile, offset), advance(key_tile, offset), k > 0);
+    }
+    commit_products();
+  };
+  const auto start_output = [&](int block) {
+    const u64 value_tile = tile_descriptor(shared.values + block % STAGES * BLOCK_BYTES, GROUP_STRIDE);
+    shared.value_ring.await(block);
+    pin(out);
+    begin_products();
+#pragma unroll
+    for (int page = 0; page < PAGES; ++page) product(out, weights + 4 * page, advance(value_tile, page * TILE_BYTES));
+    commit_products();
+  };
+  const auto weigh_scores = [&](int block) {
+    pin(scores);
+    shared.key_ring.release(block);
+    const int first_key = task.lowest * PAGE_TOKENS + (block - used) * KEYS;
+    if (first_key + KEYS - 1 > first_position || first_key < first_visible(a, first_position + 63))
+      mask(scores, first_key, positions, a.window);
+    softmax.absorb(scores, a.scale_log2);
+    // Waiting here also stops the assembler from hoisting the wait for the output above the softmax.
+    if (block + 1 < end) shared.key_ring.await(block + 1);
+  };
+  const auto pack_weights = [&]() {
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
+  };
+
+  shared.key_ring.await(used);
+  start_scores(used);
+  await_products<0>();
+  weigh_scores(used);
+  pack_weights();
+  for (int block = used + 1; block < end; ++block) {
+    sync_threads(TURN + group, CONSUMERS);
+    start_scores(block);
+    start_output(block - 1);
+    signal_threads(TURN + (group ^ 1), CONSUMERS);
+    await_products<1>();
+    weigh_scores(block);
+    await_products<0>();
+    pin(out);
+    shared.value_ring.release(block - 1);
+    softmax.rescale(out);
+    pack_weights();
+  }
+  start_output(end - 1);
+  await_products<0>();
+  pin(out);
+  shared.value_ring.release(end - 1);
+  softmax.write(a, task.tile, task.head, out);
+}
+
 extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) prompt_attention(const Arguments a) {
   __shared__ Ring key_ring, value_ring;
   let_next_kernel_start();
-  const PromptTile tile = a.tiles[blockIdx.y];
-  const u32 keys = shared_address(aligned_shared()), values = keys + STAGES * BLOCK_BYTES, queries = values + STAGES * BLOCK_BYTES;
-  const int lowest = first_visible(a, tile.position) / PAGE_TOKENS, newest = (tile.position + tile.rows - 1) / PAGE_TOKENS;
-  const int blocks = (newest - lowest) / PAGES + 1;
+  const u32 keys = shared_address(aligned_shared()), queries = keys + 2 * STAGES * BLOCK_BYTES;
+  const Shared shared{key_ring, value_ring, keys, keys + STAGES * BLOCK_BYTES};
   if (threadIdx.x < STAGES) {
     key_ring.full[threadIdx.x].init(1), value_ring.full[threadIdx.x].init(1);
     key_ring.empty[threadIdx.x].init(CONSUMERS / 32), value_ring.empty[threadIdx.x].init(CONSUMERS / 32);
     publish_shared();
   }
   __syncthreads();
+  Task task(a, 0);
   await_inputs();
 
   const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
   if (group == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x >= CONSUMERS + 32) return;
-    const auto page_id = [&](int block) { return a.pages[tile.first_page + min(lowest + block * PAGES + int(threadIdx.x % PAGES), newest)]; };
-    u32 id = page_id(0);
-    for (int block = 0; block < blocks; ++block) {
-      const char* page = page_of(a, id, blockIdx.x / GROUP);
-      id = page_id(block + 1);
-      key_ring.fill(block, keys, page);
-      value_ring.fill(block, values, page + TILE_BYTES);
-    }
+    for (int round = 0, used = 0; task.blocks; used += task.blocks, task = Task(a, ++round)) copy_blocks(a, shared, task, used);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    copy_queries(a, tile, blockIdx.x, queries);
-    await_copies<0>();
-    publish_shared();
-    sync_threads(QUERIES_READY + group, 128);
-
-    const int position = tile.position + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, first_position = tile.position + group * 64;
-    const int positions[2] = {position, position + 8};
-    const u64 query_tile = tile_descriptor(queries + group * 4 * TILE_BYTES, GROUP_STRIDE);
-    float scores[KEYS / 2], out[PADDED / 2] = {};
-    u32 weights[KEYS / 4];
-    Softmax softmax;
-
-    const auto start_scores = [&](int block) {
-      const u64 key_tile = tile_descriptor(keys + block % STAGES * BLOCK_BYTES, GROUP_STRIDE);
-      pin(scores);
-      begin_products();
-#pragma unroll
-      for (int k = 0; k < PADDED / 16; ++k) {
-        const u32 offset = k / 4 * 1024 + k % 4 * 32;
-        product(scores, advance(query_tile, offset), advance(key_tile, offset), k > 0);
-      }
-      commit_products();
-    };
-    const auto start_output = [&](int block) {
-      const u64 value_tile = tile_descriptor(values + block % STAGES * BLOCK_BYTES, GROUP_STRIDE);
-      value_ring.await(block);
-      pin(out);
-      begin_products();
-#pragma unroll
-      for (int page = 0; page < PAGES; ++page) product(out, weights + 4 * page, advance(value_tile, page * TILE_BYTES));
-      commit_products();
-    };
-    const auto weigh_scores = [&](int block) {
-      pin(scores);
-      key_ring.release(block);
-      const int first_key = lowest * PAGE_TOKENS + block * KEYS;
-      if (first_key + KEYS - 1 > first_position || first_key < first_visible(a, first_position + 63)) mask(scores, first_key, positions, a.window);
-      softmax.absorb(scores, a.scale_log2);
-    };
-    const auto pack_weights = [&]() {
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
-    };
-
+    copy_queries(a, task.tile, task.head, queries);
     if (group == 1) signal_threads(TURN, CONSUMERS);
-    key_ring.await(0);
-    start_scores(0);
-    await_products<0>();
-    weigh_scores(0);
-    pack_weights();
-    if (blocks > 1) key_ring.await(1);
-    for (int block = 1; block < blocks; ++block) {
-      sync_threads(TURN + group, CONSUMERS);
-      start_scores(block);
-      start_output(block - 1);
-      signal_threads(TURN + (group ^ 1), CONSUMERS);
-      await_products<1>();
-      weigh_scores(block);
-      // Waiting here also stops the assembler from hoisting the next line above the softmax.
-      if (block + 1 < blocks) key_ring.await(block + 1);
-      await_products<0>();
-      pin(out);
-      value_ring.release(block - 1);
-      softmax.rescale(out);
-      pack_weights();
+    for (int round = 0, used = 0; task.blocks; used += task.blocks, task = Task(a, ++round)) {
+      const Task next(a, round + 1);
+      await_copies<0>();
+      publish_shared();
+      sync_threads(QUERIES_READY + group, 128);
+      if (next.blocks) copy_queries(a, next.tile, next.head, queries + (round + 1) % 2 * QUERY_BYTES);
+      attend(a, shared, task, used, queries + round % 2 * QUERY_BYTES, group);
     }
-    start_output(blocks - 1);
-    await_products<0>();
-    pin(out);
-    softmax.write(a, tile, blockIdx.x, out);
     if (group == 0) sync_threads(TURN, CONSUMERS);
   }
 }

@@ -9,12 +9,13 @@
 // the product that reads them divides its own result by the rms.
 #include "hopper.cuh"
 
-constexpr u32 CONSUMERS = 2 * ROWS, THREADS = CONSUMERS + 64;
+constexpr u32 CONSUMERS = 2 * ROWS, THREADS = CONSUMERS + 96;
 constexpr u32 BOX_ROWS = 32, BOX_BYTES = BOX_ROWS * 128;
 constexpr u32 WEIGHT_BYTES = ROWS * 128, STAGE_BYTES = WEIGHT_BYTES + TOKENS * 128;
 constexpr u32 MAX_STAGES = 24, SUM_STRIDE = ROWS + 4;
 
 enum Ending { PLAIN, WIDE, GATED, RESIDUAL };
+enum Handover : u32 { ON_START, ON_INPUT, ON_LAST_COPY, ON_SUMS };
 
 struct Arguments {
   TensorMap weights, input;
@@ -25,7 +26,8 @@ struct Arguments {
   element* next_normed;
   float* next_squares;
   u32 tokens, outputs, columns, out_stride;
-  u32 stages, prefetch_blocks, input_parts, square_stride;
+  u32 stages, window, input_parts, square_stride;
+  Handover handover;
   float epsilon;
 };
 
@@ -44,37 +46,48 @@ DEVICE u32 box_row(const Arguments& a, u32 box) {
   return box / HALF * a.outputs + blockIdx.y * (ROWS / 2) + box % HALF * BOX_ROWS;
 }
 
+// A stage holds 64 columns of the weights and of the input.
+struct Stages {
+  Barrier weights_in[MAX_STAGES], input_in[MAX_STAGES], vacated[MAX_STAGES];
+};
+
+// Needs nothing from earlier kernels. Requests beyond what keeps memory busy would only lengthen its queues, and
+// with them every other wait on the card, so at most `window` stages are on their way.
 template <Ending ENDING>
-DEVICE void produce(const Arguments& a, u32 memory, Barrier* full, Barrier* empty, u32 first_block, u32 blocks) {
-  const u64 weight_policy = cache_policy(gridDim.z == 1), input_policy = cache_policy(false);
-  const auto copy_weights = [&](u32 stage, u32 block) {
-    full[stage].arrive_expecting(STAGE_BYTES);
+DEVICE void copy_weights(const Arguments& a, u32 memory, Stages& stages, u32 first_block, u32 blocks) {
+  const u64 policy = cache_policy(gridDim.z == 1);
+  Ring ring, oldest;
+  for (u32 block = 0; block < blocks; ++block, ring.step(a.stages)) {
+    if (block >= a.window) {
+      stages.weights_in[oldest.stage].wait(oldest.parity);
+      oldest.step(a.stages);
+    }
+    if (block >= a.stages) stages.vacated[ring.stage].wait(ring.parity ^ 1);
+    stages.weights_in[ring.stage].arrive_expecting(WEIGHT_BYTES);
 #pragma unroll
     for (u32 box = 0; box < ROWS / BOX_ROWS; ++box)
-      a.weights.copy_box(memory + stage * STAGE_BYTES + box * BOX_BYTES, (first_block + block) * 64,
-                         box_row<ENDING>(a, box), full[stage], weight_policy);
-  };
-  const auto copy_input = [&](u32 stage, u32 block) {
-    a.input.copy_box(memory + stage * STAGE_BYTES + WEIGHT_BYTES, (first_block + block) * 64, blockIdx.z * TOKENS,
-                     full[stage], input_policy);
-  };
-  const u32 ahead = min(a.stages, blocks);
-  a.input.prefetch();
-  for (u32 block = 0; block < ahead; ++block) copy_weights(block, block);
-  for (u32 block = ahead; block < min(blocks, ahead + a.prefetch_blocks); ++block)
-    for (u32 box = 0; box < ROWS / BOX_ROWS; ++box) a.weights.prefetch_box((first_block + block) * 64, box_row<ENDING>(a, box));
-  await_inputs();
-  for (u32 block = 0; block < ahead; ++block) copy_input(block, block);
-  Ring ring;
-  for (u32 block = ahead; block < blocks; ++block, ring.step(a.stages)) {
-    empty[ring.stage].wait(ring.parity);
-    copy_weights(ring.stage, block);
-    copy_input(ring.stage, block);
+      a.weights.copy_box(memory + ring.stage * STAGE_BYTES + box * BOX_BYTES, (first_block + block) * 64,
+                         box_row<ENDING>(a, box), stages.weights_in[ring.stage], policy);
   }
 }
 
+DEVICE void copy_input(const Arguments& a, u32 memory, Stages& stages, u32 first_block, u32 blocks) {
+  const u64 policy = cache_policy(false);
+  a.input.prefetch();
+  await_inputs();
+  if (a.handover == ON_INPUT) let_next_kernel_start();
+  Ring ring;
+  for (u32 block = 0; block < blocks; ++block, ring.step(a.stages)) {
+    if (block >= a.stages) stages.vacated[ring.stage].wait(ring.parity ^ 1);
+    stages.input_in[ring.stage].arrive_expecting(STAGE_BYTES - WEIGHT_BYTES);
+    a.input.copy_box(memory + ring.stage * STAGE_BYTES + WEIGHT_BYTES, (first_block + block) * 64, blockIdx.z * TOKENS,
+                     stages.input_in[ring.stage], policy);
+  }
+  if (a.handover == ON_LAST_COPY) let_next_kernel_start();
+}
+
 // Leaves this block's sums at the start of its memory, as float[TOKENS, SUM_STRIDE].
-DEVICE void consume(const Arguments& a, char* memory, Barrier* full, Barrier* empty, u32 blocks) {
+DEVICE void consume(const Arguments& a, char* memory, Stages& stages, u32 blocks) {
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const u32 group = __shfl_sync(WHOLE_WARP, warp / 4, 0);
   float sums[TOKENS / 2] = {};
@@ -83,13 +96,14 @@ DEVICE void consume(const Arguments& a, char* memory, Barrier* full, Barrier* em
   for (u32 block = 0, previous = 0; block < blocks; ++block, previous = ring.stage, ring.step(a.stages)) {
     const u32 stage = shared_address(memory) + ring.stage * STAGE_BYTES;
     const u64 weights = tile_descriptor(stage + group * 64 * 128, 1024), input = tile_descriptor(stage + WEIGHT_BYTES, 1024);
-    full[ring.stage].wait(ring.parity);
+    stages.weights_in[ring.stage].wait(ring.parity);
+    stages.input_in[ring.stage].wait(ring.parity);
     begin_products();
 #pragma unroll
     for (u32 k = 0; k < 4; ++k) product(sums, advance(weights, 32 * k), advance(input, 32 * k), true);
     commit_products();
     await_products<1>();
-    if (block > 0 && lane == 0) empty[previous].arrive();
+    if (block > 0 && lane == 0) stages.vacated[previous].arrive();
   }
   await_products<0>();
   pin(sums);
@@ -100,12 +114,18 @@ DEVICE void consume(const Arguments& a, char* memory, Barrier* full, Barrier* em
 }
 
 DEVICE void find_scales(const Arguments& a, float* scales, u32 tokens) {
+  constexpr u32 AT_ONCE = 32;
   await_inputs();
   for (u32 token = threadIdx.x % 32; token < tokens; token += 32) {
     float squares = 0.0f;
-#pragma unroll 16
-    for (u32 part = 0; part < a.input_parts; ++part)
-      squares += __ldcg(a.input_squares + part * a.square_stride + blockIdx.z * TOKENS + token);
+    for (u32 first = 0; first < a.input_parts; first += AT_ONCE) {
+      const float* parts = a.input_squares + first * a.square_stride + blockIdx.z * TOKENS + token;
+      float loaded[AT_ONCE];
+#pragma unroll
+      for (u32 i = 0; i < AT_ONCE; ++i) loaded[i] = first + i < a.input_parts ? __ldcg(parts + i * a.square_stride) : 0.0f;
+#pragma unroll
+      for (u32 i = 0; i < AT_ONCE; ++i) squares += loaded[i];
+    }
     scales[token] = a.input_squares ? rsqrtf(squares / a.columns + a.epsilon) : 1.0f;
   }
 }
@@ -127,13 +147,14 @@ DEVICE void finish_sums(const float* own, float scale, const float (&bias)[4], f
 
 template <Ending ENDING>
 DEVICE void run(const Arguments& a) {
-  __shared__ Barrier full[MAX_STAGES], empty[MAX_STAGES];
+  __shared__ Stages stages;
   __shared__ float scales[TOKENS];
   char* memory = aligned_shared();
-  let_next_kernel_start();
+  if (a.handover == ON_START) let_next_kernel_start();
   if (threadIdx.x < a.stages) {
-    full[threadIdx.x].init(1);
-    empty[threadIdx.x].init(CONSUMERS / 32);
+    stages.weights_in[threadIdx.x].init(1);
+    stages.input_in[threadIdx.x].init(1);
+    stages.vacated[threadIdx.x].init(CONSUMERS / 32);
     publish_shared();
   }
   __syncthreads();
@@ -168,9 +189,12 @@ DEVICE void run(const Arguments& a) {
         if (token_in(pass) < tokens && output < a.outputs)
           residuals[pass] = Packed<4>::load(static_cast<const element*>(a.out) + index_of(token_in(pass)));
     }
-    consume(a, memory, full, empty, blocks);
+    consume(a, memory, stages, blocks);
+    let_next_kernel_start();
   } else if (warp == CONSUMERS / 32) {
-    if (threadIdx.x % 32 == 0) produce<ENDING>(a, shared_address(memory), full, empty, first_block, blocks);
+    if (threadIdx.x % 32 == 0) copy_weights<ENDING>(a, shared_address(memory), stages, first_block, blocks);
+  } else if (warp == CONSUMERS / 32 + 1) {
+    if (threadIdx.x % 32 == 0) copy_input(a, shared_address(memory), stages, first_block, blocks);
   } else {
     find_scales(a, scales, tokens);
   }
