@@ -1,0 +1,44 @@
+//! What the store holds, as JSON that an operator can read.
+
+mod members;
+mod models;
+mod orders;
+mod replicas;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use members::{CoordinatorRecord, SetAside, WorkerRecord};
+pub use models::{DEFAULT_POOL, Dtype, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus};
+pub use orders::{Cordon, Restart};
+pub use replicas::{Assignment, Epoch, Failure, FailureKind, ReplicaRecord, ReplicaState};
+
+/// A value kept at `/flotilla/<cluster>/v1/<KIND>/<name>`.
+pub trait Record: Serialize + DeserializeOwned + Sync {
+    const KIND: &'static str;
+
+    fn name(&self) -> &str;
+}
+
+macro_rules! records {
+    ($($record:ty => $kind:literal / $field:ident,)*) => {$(
+        impl Record for $record {
+            const KIND: &'static str = $kind;
+
+            fn name(&self) -> &str {
+                &self.$field
+            }
+        }
+    )*};
+}
+
+records! {
+    ModelSpec => "models" / name,
+    ModelStatus => "model-status" / name,
+    WorkerRecord => "workers" / id,
+    SetAside => "set-aside" / worker,
+    CoordinatorRecord => "coordinators" / id,
+    Assignment => "assignments" / id,
+    ReplicaRecord => "replicas" / id,
+    Cordon => "cordons" / id,
+    Restart => "restarts" / id,
+}

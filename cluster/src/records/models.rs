@@ -1,0 +1,159 @@
+//! The models that operators ask for, and what the leader makes of each.
+
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+pub const DEFAULT_POOL: &str = "default";
+
+/// A model that the cluster should serve. Operators write it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelSpec {
+    /// What clients call it.
+    pub name: String,
+    /// Other names that clients may use.
+    pub aliases: Vec<String>,
+    /// A Hub name or a folder.
+    pub source: String,
+    /// The Hub commit that every role reads; `None` for a folder.
+    pub commit: Option<String>,
+    /// It runs only on workers of this pool.
+    pub pool: String,
+    pub min_replicas: u32,
+    /// `None` is as many as there is room for.
+    pub max_replicas: Option<u32>,
+    /// Rises with every update, so that repeating one tries a halted rollout again.
+    pub generation: u64,
+    pub options: ModelOptions,
+}
+
+impl Default for ModelSpec {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            aliases: Vec::new(),
+            source: String::new(),
+            commit: None,
+            pool: DEFAULT_POOL.to_owned(),
+            min_replicas: 1,
+            max_replicas: None,
+            generation: 0,
+            options: ModelOptions::default(),
+        }
+    }
+}
+
+impl ModelSpec {
+    /// How many replicas it may have. `dp` pins the number.
+    pub fn replicas(&self) -> RangeInclusive<u32> {
+        match self.options.dp {
+            Some(dp) => dp..=dp,
+            None => self.min_replicas..=self.max_replicas.unwrap_or(u32::MAX),
+        }
+    }
+
+    /// Whether a replica of one is a replica of the other. If not, changing between them is a rollout.
+    pub fn runs_like(&self, other: &Self) -> bool {
+        (&self.name, &self.source, &self.commit) == (&other.name, &other.source, &other.commit)
+            && self.options == ModelOptions { dp: self.options.dp, ..other.options.clone() }
+    }
+}
+
+/// How to serve a model. The coordinator chooses whatever is `None`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelOptions {
+    pub dtype: Dtype,
+    pub load_format: LoadFormat,
+    pub tp: Option<u32>,
+    pub pp: Option<u32>,
+    pub dp: Option<u32>,
+    pub max_model_len: Option<u32>,
+    pub max_num_seqs: u32,
+    pub max_num_batched_tokens: Option<u32>,
+    /// Requests that may wait at one replica.
+    pub max_waiting_requests: u32,
+    pub gpu_memory_utilization: f32,
+    /// The size of the KV pool, in place of all that fits.
+    pub kv_pages: Option<u32>,
+    pub prefix_caching: bool,
+    pub cuda_graphs: bool,
+}
+
+impl Default for ModelOptions {
+    fn default() -> Self {
+        Self {
+            dtype: Dtype::Auto,
+            load_format: LoadFormat::Safetensors,
+            tp: None,
+            pp: None,
+            dp: None,
+            max_model_len: None,
+            max_num_seqs: 256,
+            max_num_batched_tokens: None,
+            max_waiting_requests: 4096,
+            gpu_memory_utilization: 0.9,
+            kv_pages: None,
+            prefix_caching: true,
+            cuda_graphs: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dtype {
+    Auto,
+    Bfloat16,
+    Float16,
+    Float32,
+}
+
+impl Dtype {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Bfloat16 => "bfloat16",
+            Self::Float16 => "float16",
+            Self::Float32 => "float32",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LoadFormat {
+    Safetensors,
+    /// Random weights, for benchmarks. The checkpoint then needs only its config.
+    Dummy,
+}
+
+/// How a model stands. The leader writes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelStatus {
+    pub name: String,
+    /// The [`ModelSpec::generation`] that this describes.
+    pub generation: u64,
+    pub state: ModelState,
+    /// Why it failed, or why it has fewer replicas than it should.
+    pub error: Option<String>,
+    /// The memory that its pool lacks for its least replicas.
+    pub missing_bytes: Option<u64>,
+    /// The latest version that all its replicas served. A rollout that halts goes back to it.
+    pub proven: Option<ModelSpec>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ModelState {
+    /// It is being checked, or waits for workers, or its first replica is forming.
+    #[default]
+    Pending,
+    Serving,
+    /// Replicas of an earlier version are being replaced.
+    Updating,
+    /// This version cannot be read or loaded. Replicas of the proven one keep serving.
+    Failed,
+}
