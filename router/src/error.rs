@@ -2,8 +2,6 @@
 
 use std::{fmt::Display, io};
 
-use tonic::{Code, Status};
-
 /// The most characters of a client's own text that an error repeats.
 const EXCERPT_CHARACTERS: usize = 80;
 
@@ -81,17 +79,6 @@ impl ApiError {
 
     pub fn at(self, param: impl Into<String>) -> Self {
         Self { param: Some(param.into()), ..self }
-    }
-
-    /// What a coordinator's refusal or loss means for the client.
-    pub fn from_upstream(status: &Status) -> Self {
-        let cause = status.message();
-        match status.code() {
-            Code::InvalidArgument => ErrorKind::Invalid.because(cause),
-            Code::ResourceExhausted => ErrorKind::Overloaded.because(cause),
-            Code::Internal => ErrorKind::Internal.because(format!("generation failed: {cause}")),
-            _ => ErrorKind::Unavailable.because(format!("the replica cannot answer: {cause}")),
-        }
     }
 }
 

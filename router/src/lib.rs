@@ -1,16 +1,20 @@
 //! Turns OpenAI and gRPC requests into tokens, and tokens back into text.
 //!
-//! `http` and `grpc` each build a `request`, the `service` validates it against the `catalog`, and a `generation`
-//! streams its answer from a coordinator, through `text`.
+//! `http` and `grpc` each build a `request`, and `admission` validates it against the `catalog`. A `generation` takes
+//! a seat in a `pool` for each choice, and streams its answer over a `link` to a coordinator, through `text`.
 
+mod admission;
+mod balance;
 mod catalog;
 mod error;
 mod generation;
 mod grpc;
 mod http;
 mod limits;
+mod link;
 mod listeners;
 mod metrics;
+mod pool;
 mod request;
 mod service;
 #[cfg(test)]
@@ -23,7 +27,7 @@ use std::sync::Arc;
 use flotilla_cluster::{Cluster, monitoring::Metrics};
 use tokio_util::sync::CancellationToken;
 
-use crate::{catalog::ModelState, service::Service};
+use crate::{catalog::Metadata, service::Service};
 pub use crate::{error::Error, limits::Limits, listeners::Listeners};
 
 /// The public face of a cluster. Clones are handles on the same router.
@@ -44,14 +48,13 @@ impl Router {
     /// in flight have ended.
     pub async fn serve(self, listeners: Listeners, shutdown: CancellationToken) -> Result<(), Error> {
         let Self { service, cluster, metrics } = self;
-        let view = cluster.view().await.map_err(|error| Error::stopped("cluster's store", error))?;
         let servers = futures::future::try_join(
             http::serve(listeners.http, service.clone(), metrics, shutdown.clone()),
             grpc::serve(listeners.grpc, service.clone(), shutdown),
         );
         tokio::select! {
             outcome = servers => outcome.map(drop),
-            () = catalog::follow(view, &service.catalog, &service.metrics) => {
+            () = catalog::follow(cluster.view(), &service.catalog, &service.metrics, service.limits.resume_timeout) => {
                 Err(Error::stopped("cluster's store", "it no longer reports changes"))
             }
         }
@@ -62,7 +65,7 @@ impl Router {
         let mut catalog = self.service.catalog.subscribe();
         loop {
             if let Ok(entry) = catalog.borrow_and_update().find(Some(model)) {
-                if let ModelState::Failed(cause) = &entry.state {
+                if let Metadata::Failed(cause) = &entry.version().metadata {
                     return Err(Error::Model { model: model.to_owned(), cause: cause.clone() });
                 }
                 if entry.readiness().is_ok() {

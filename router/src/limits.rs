@@ -18,6 +18,8 @@ pub struct Limits {
     pub max_waiting_bytes: usize,
     /// How long a client may pause while it sends a body, or leave a response unread.
     pub stalled_reader_timeout: Duration,
+    /// How long a request, new or resumed, is held while no replica can take it.
+    pub resume_timeout: Duration,
 }
 
 impl Default for Limits {
@@ -30,6 +32,7 @@ impl Default for Limits {
             max_logprobs: 20,
             max_waiting_bytes: 2 << 30,
             stalled_reader_timeout: Duration::from_secs(60),
+            resume_timeout: Duration::from_secs(120),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What the router can do, whichever protocol asks.
 
-use std::{num::NonZero, sync::Arc, thread::available_parallelism};
+use std::{borrow::Borrow, num::NonZero, sync::Arc, thread::available_parallelism};
 
 use flotilla_cluster::monitoring::Metrics;
 use tokio::sync::{Semaphore, watch};
@@ -9,9 +9,8 @@ use crate::{
     Limits,
     catalog::{Catalog, Entry, ModelCard},
     error::{ApiResult, ErrorKind},
-    generation::{Generation, Identity},
     metrics::RouterMetrics,
-    request::{Input, Request, TokenizeRequest, Tokenized, ValidRequest},
+    request::{TokenizeRequest, Tokenized},
     text::{Detokenizer, SpecialTokens},
     waiting::{Reservation, WaitingRoom},
 };
@@ -25,12 +24,6 @@ pub struct Service {
     pub metrics: RouterMetrics,
     pub waiting_room: Arc<WaitingRoom>,
     large_jobs: Arc<Semaphore>,
-}
-
-/// A request that is ready for a replica.
-pub struct Prepared {
-    identity: Identity,
-    request: ValidRequest,
 }
 
 impl Service {
@@ -47,10 +40,11 @@ impl Service {
     /// Runs `job` where it cannot hold up other requests' tokens. `input` is the size of what it works on.
     pub async fn work_on<T: Send + 'static>(
         self: &Arc<Self>,
-        input: Reservation,
+        input: impl Borrow<Reservation> + Send + 'static,
         job: impl FnOnce(&Self) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let turn = if input.bytes() > LARGE_BYTES { self.large_jobs.clone().acquire_owned().await.ok() } else { None };
+        let is_large = input.borrow().bytes() > LARGE_BYTES;
+        let turn = if is_large { self.large_jobs.clone().acquire_owned().await.ok() } else { None };
         let service = self.clone();
         off_loop(move || {
             let _held = (turn, input);
@@ -59,31 +53,16 @@ impl Service {
         .await
     }
 
-    /// Blocks, as do [`Self::tokenize`] and [`Self::detokenize`]: call them in [`Self::work_on`].
-    pub fn prepare(&self, request: Request) -> ApiResult<Prepared> {
-        let entry = self.entry(request.model.as_deref())?;
-        let prefix = if matches!(request.input, Input::Chat(_)) { "chatcmpl" } else { "cmpl" };
-        Ok(Prepared {
-            identity: Identity::new(prefix, request.model.clone().unwrap_or_else(|| entry.name().to_owned())),
-            request: ValidRequest::new(request, entry.model()?.clone(), entry.context_length()?, &self.limits)?,
-        })
-    }
-
-    pub async fn start(&self, Prepared { identity, request }: Prepared) -> ApiResult<Generation> {
-        let reservation = self.waiting_room.reserve(request.waiting_bytes())?;
-        // Replicas may have come and gone while the prompt was tokenised.
-        let entry = self.entry(Some(&identity.model))?;
-        Generation::start(&entry, identity, request, reservation, self.limits.stalled_reader_timeout).await
-    }
-
+    /// Blocks, as does [`Self::detokenize`]: call them in [`Self::work_on`].
     pub fn tokenize(&self, request: TokenizeRequest) -> ApiResult<Tokenized> {
         let entry = self.entry(request.model.as_deref())?;
-        request.run(entry.model()?, entry.context_length()?)
+        let version = entry.version();
+        request.run(version.model()?, version.context_length()?)
     }
 
     pub fn detokenize(&self, model: Option<&str>, tokens: &[i64]) -> ApiResult<String> {
         let entry = self.entry(model)?;
-        let model = entry.model()?;
+        let model = entry.version().model()?;
         let (tokenizer, tokens) = (model.tokenizer_for("tokens")?, model.check_tokens("tokens", tokens)?);
         Ok(Detokenizer::from_start(SpecialTokens::Keep).decode(tokenizer, &tokens))
     }
@@ -97,7 +76,7 @@ impl Service {
         entry.card(name.unwrap_or(entry.name()))
     }
 
-    fn entry(&self, name: Option<&str>) -> ApiResult<Arc<Entry>> {
+    pub fn entry(&self, name: Option<&str>) -> ApiResult<Arc<Entry>> {
         self.catalog.borrow().find(name).cloned()
     }
 }

@@ -1,47 +1,62 @@
-//! Keeps the catalog in step with the cluster's store.
+//! Keeps the catalog in step with the store, which says what should be served, and the coordinators, which say what is.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use flotilla_cluster::{ModelSpec, ReplicaRecord, View, ViewReceiver, rpc};
-use flotilla_proto::internal::coordinator_client::CoordinatorClient;
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use tokio::sync::watch;
-use tonic::transport::Channel;
+use flotilla_cluster::{
+    Epoch, Link as StoreLink, ModelSpec, ModelState, ModelStatus, ReplicaRecord, ReplicaState, View, ViewReceiver,
+};
+use flotilla_proto::internal::{Accepts, ReplicaPulse};
+use tokio::sync::{Notify, watch};
 
-use super::{Catalog, Entry, Model, ModelState, Replica, replica::Load};
-use crate::metrics::RouterMetrics;
+use super::{
+    Catalog, Entry, Version,
+    loader::{Loader, Origin},
+};
+use crate::{
+    error::ErrorKind,
+    link::{Link, News},
+    metrics::RouterMetrics,
+    pool::{Outlook, Pool, Replica},
+};
+
+/// What outlives one edition of the catalog.
+struct Follower<'a> {
+    models: HashMap<String, KnownModel>,
+    /// By address.
+    links: HashMap<String, Link>,
+    changed: Arc<Notify>,
+    metrics: &'a RouterMetrics,
+    patience: Duration,
+}
 
 struct KnownModel {
-    spec: ModelSpec,
     created: i64,
-    state: ModelState,
+    versions: HashMap<Origin, (Loader, Arc<Pool>)>,
 }
 
-/// What outlives one version of the catalog.
-#[derive(Default)]
-struct Follower {
-    models: HashMap<String, KnownModel>,
-    loading: FuturesUnordered<BoxFuture<'static, (ModelSpec, ModelState)>>,
-    coordinators: HashMap<String, CoordinatorClient<Channel>>,
-    loads: HashMap<String, Load>,
-}
+/// A replica, and the pulse that it came in.
+type Report<'a> = (&'a ReplicaPulse, &'a News);
 
-/// Runs until the view ends.
-pub async fn follow(mut view: ViewReceiver, catalog: &watch::Sender<Catalog>, metrics: &RouterMetrics) {
-    let mut follower = Follower::default();
+/// Runs until the view ends. `patience` is how long a sequence may wait for a replica.
+pub async fn follow(
+    mut view: ViewReceiver,
+    catalog: &watch::Sender<Catalog>,
+    metrics: &RouterMetrics,
+    patience: Duration,
+) {
+    let changed = Arc::new(Notify::new());
+    let mut follower =
+        Follower { models: HashMap::new(), links: HashMap::new(), changed: changed.clone(), metrics, patience };
     loop {
-        catalog.send_replace(follower.catalog(&view.borrow_and_update(), metrics));
+        // Under the lock, so that a request which finds its pool closed sees the catalog that replaces it.
+        catalog.send_modify(|catalog| *catalog = follower.catalog(&view.borrow_and_update()));
         tokio::select! {
-            changed = view.changed() => if changed.is_err() { return },
-            Some((spec, state)) = follower.loading.next() => {
-                if let Some(known) = follower.models.get_mut(&spec.name).filter(|known| known.spec == spec) {
-                    known.state = state;
-                }
-            }
+            outcome = view.changed() => if outcome.is_err() { return },
+            () = changed.notified() => {}
         }
     }
 }
@@ -50,50 +65,117 @@ pub fn unix_time() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64)
 }
 
-impl Follower {
-    fn catalog(&mut self, view: &View, metrics: &RouterMetrics) -> Catalog {
-        self.models.retain(|name, known| view.models.get(name) == Some(&known.spec));
-        self.loads.retain(|id, _| view.replicas.contains_key(id));
-        self.coordinators.retain(|address, _| view.replicas.values().any(|replica| replica.coordinator == *address));
-        Catalog(view.models.values().map(|spec| Arc::new(self.entry(spec, view, metrics))).collect())
+impl Follower<'_> {
+    fn catalog(&mut self, view: &View) -> Catalog {
+        self.link_coordinators(view);
+        for (name, known) in self.models.extract_if(|name, _| !view.models.contains_key(name)) {
+            let removed = ErrorKind::UnknownModel.because(format!("The model `{name}` has been removed")).at("model");
+            known.versions.values().for_each(|(_, pool)| pool.close(removed.clone()));
+            self.metrics.forget_model(&name);
+        }
+        let news: Vec<_> = self.links.values().filter_map(Link::news).collect();
+        let reports = latest_reports(&news);
+        let entries = view.models.values().map(|spec| Arc::new(self.entry(spec, view, &reports))).collect();
+        Catalog { entries, is_listed: view.link != StoreLink::Connecting }
     }
 
-    fn entry(&mut self, spec: &ModelSpec, view: &View, metrics: &RouterMetrics) -> Entry {
-        let replicas = view.serving_replicas(&spec.name).filter_map(|record| self.connect(record)).collect();
-        let known = self.models.entry(spec.name.clone()).or_insert_with(|| {
-            self.loading.push(load(spec.clone()).boxed());
-            KnownModel { spec: spec.clone(), created: unix_time(), state: ModelState::Loading }
-        });
-        let records = || view.replicas.values().filter(|record| record.model == spec.name);
-        Entry {
-            names: [&spec.name].into_iter().chain(&spec.aliases).cloned().collect(),
-            created: known.created,
-            state: known.state.clone(),
-            replicas,
-            replica_context: records().map(|record| record.context_length).filter(|&length| length > 0).min(),
-            last_error: records().find_map(|record| record.last_error.clone()),
-            metrics: metrics.of_model(&spec.name),
+    fn link_coordinators(&mut self, view: &View) {
+        let registered = view.coordinators.values().map(|coordinator| &coordinator.address);
+        let addresses: HashSet<_> =
+            view.replicas.values().map(|replica| &replica.coordinator).chain(registered).collect();
+        // One whose lease has run out may be serving still.
+        let is_serving = |link: &Link| link.news().is_some_and(|news| !news.replicas.is_empty());
+        self.links.retain(|address, link| addresses.contains(address) || is_serving(link));
+        for address in addresses {
+            if !self.links.contains_key(address) {
+                self.links.insert(address.clone(), Link::open(address, self.changed.clone()));
+            }
         }
     }
 
-    fn connect(&mut self, record: &ReplicaRecord) -> Option<Replica> {
-        let address = &record.coordinator;
-        if !self.coordinators.contains_key(address) {
-            let client = rpc::coordinator_client(address).inspect_err(
-                |error| tracing::warn!(replica = record.id, address, %error, "not a coordinator's address"),
-            );
-            self.coordinators.insert(address.clone(), client.ok()?);
+    fn entry(&mut self, spec: &ModelSpec, view: &View, reports: &[Report]) -> Entry {
+        let name = &spec.name;
+        let status = view.model_status.get(name).filter(|status| status.generation == spec.generation);
+        let records: Vec<_> = view.replicas.values().filter(|record| record.model == *name).collect();
+        let reports: Vec<_> = reports.iter().filter(|(pulse, _)| pulse.model == *name).collect();
+
+        let assigned = view.assignments.values().map(|assignment| &assignment.model).filter(|it| it.name == *name);
+        let proven = view.model_status.get(name).and_then(|status| status.proven.as_ref());
+        let fallback = proven.filter(|_| status.is_some_and(|status| status.state == ModelState::Failed));
+        let mut origins: Vec<_> = [spec].into_iter().chain(fallback).chain(assigned).map(Origin::from).collect();
+        origins.extend(reports.iter().map(|(pulse, _)| Origin::from(*pulse)));
+        let mut seen = HashSet::new();
+        origins.retain(|origin| seen.insert(origin.clone()));
+
+        let known = self.models.entry(name.clone());
+        let known = known.or_insert_with(|| KnownModel { created: unix_time(), versions: HashMap::new() });
+        for (origin, (_, pool)) in known.versions.extract_if(|origin, _| !seen.contains(origin)) {
+            let message =
+                format!("`{name}` no longer runs {origin}, on which this answer began. Send the request again");
+            pool.close(ErrorKind::Unavailable.because(message));
         }
-        let load = self.loads.entry(record.id.clone()).or_default().clone();
-        Some(Replica { id: record.id.clone(), coordinator: self.coordinators.get(address)?.clone(), load })
+        let version = |origin: Origin| {
+            let (loader, pool) = known.versions.entry(origin.clone()).or_insert_with(|| {
+                let pool = Pool::new(name, self.patience, self.metrics.of_model(name));
+                (Loader::start(name, origin.clone(), self.changed.clone()), pool)
+            });
+            let records: Vec<_> = records.iter().copied().filter(|&record| Origin::from(record) == origin).collect();
+            let own = reports.iter().filter(|(pulse, _)| Origin::from(*pulse) == origin);
+            let replicas: Vec<_> = own.filter_map(|&&report| serving(report)).collect();
+            let reported = replicas.iter().map(|replica| replica.context_length).min();
+            let recorded = records.iter().map(|record| record.context_length).filter(|&length| length > 0).min();
+            let outlook = outlook(name, status, &records, proven.is_some_and(|proven| Origin::from(proven) == origin));
+            let is_hopeless = matches!(outlook, Outlook::GiveUp(_));
+            let capacity = spec.options.max_waiting_requests as usize + spec.options.max_num_seqs as usize;
+            pool.update(replicas, outlook, capacity);
+            let context = reported.or(recorded).or(spec.options.max_model_len);
+            Version { name: name.clone(), metadata: loader.metadata(), pool: pool.clone(), context, is_hopeless }
+        };
+        let versions = origins.into_iter().map(version).collect();
+        Entry { names: [name].into_iter().chain(&spec.aliases).cloned().collect(), created: known.created, versions }
     }
 }
 
-async fn load(spec: ModelSpec) -> (ModelSpec, ModelState) {
-    let wanted = spec.clone();
-    let loaded = tokio::task::spawn_blocking(move || Model::load(&wanted).map_err(|error| error.to_string())).await;
-    match loaded.unwrap_or_else(|error| Err(format!("reading its tokenizer failed: {error}"))) {
-        Ok(model) => (spec, ModelState::Loaded(Arc::new(model))),
-        Err(cause) => (spec, ModelState::Failed(cause)),
+/// Each replica once, from the coordinator that has its highest epoch.
+fn latest_reports(news: &[Arc<News>]) -> Vec<Report<'_>> {
+    let mut reports: Vec<_> =
+        news.iter().flat_map(|news| news.replicas.iter().map(move |pulse| (pulse, &**news))).collect();
+    reports.sort_by(|(a, _), (b, _)| a.id.cmp(&b.id).then(epoch(b).cmp(&epoch(a))));
+    reports.dedup_by(|(a, _), (b, _)| a.id == b.id);
+    reports
+}
+
+fn epoch(pulse: &ReplicaPulse) -> Epoch {
+    let epoch = pulse.epoch.unwrap_or_default();
+    Epoch { revision: epoch.revision, attempt: epoch.attempt }
+}
+
+fn serving((pulse, news): Report) -> Option<Replica> {
+    (pulse.accepts() != Accepts::Nothing).then(|| Replica {
+        id: pulse.id.clone(),
+        epoch: epoch(pulse),
+        takes_new_work: pulse.accepts() == Accepts::All,
+        context_length: pulse.context_length,
+        sequences: pulse.sequences as usize,
+        reported_at: news.at,
+        connection: news.connection.clone(),
+    })
+}
+
+fn outlook(name: &str, status: Option<&ModelStatus>, records: &[&ReplicaRecord], has_served: bool) -> Outlook {
+    let error = status.and_then(|status| status.error.as_deref());
+    if status.is_some_and(|status| status.state == ModelState::Failed) && !has_served {
+        let cause = error.unwrap_or("see `flotilla status`");
+        return Outlook::GiveUp(ErrorKind::Unavailable.because(format!("`{name}` failed to load: {cause}")));
     }
+    let failure = records.iter().find_map(|record| Some(record.failure.as_ref()?.cause.as_str()));
+    let any = |state| records.iter().any(|record| record.state == state);
+    let state = if any(ReplicaState::Serving) {
+        "its coordinator does not answer"
+    } else if any(ReplicaState::Draining) {
+        "its replicas are cordoned or stopping"
+    } else {
+        "its workers are starting"
+    };
+    Outlook::Wait(failure.or(error).unwrap_or(state).to_owned())
 }

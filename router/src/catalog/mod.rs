@@ -1,40 +1,44 @@
-//! The models that are served, and the replicas that can answer for each.
+//! The models that are served, and the versions of each.
 
 mod follower;
+mod loader;
 mod model;
-mod replica;
 
 use std::sync::Arc;
 
 pub use follower::{follow, unix_time};
+pub use loader::Metadata;
 pub use model::Model;
-pub use replica::{Occupancy, Replica};
 
 use crate::{
     error::{ApiResult, ErrorKind, excerpt},
-    metrics::ModelMetrics,
+    pool::Pool,
 };
 
 #[derive(Default)]
-pub struct Catalog(Vec<Arc<Entry>>);
+pub struct Catalog {
+    entries: Vec<Arc<Entry>>,
+    /// Whether the store has ever answered. Until then, no name is known to be wrong.
+    is_listed: bool,
+}
 
 pub struct Entry {
     /// Its served name, then its aliases.
     names: Vec<String>,
     created: i64,
-    pub state: ModelState,
-    replicas: Vec<Replica>,
-    /// The least context among its replicas, so that any of them can take any request.
-    replica_context: Option<u32>,
-    last_error: Option<String>,
-    pub metrics: ModelMetrics,
+    /// The one that the operator asked for, then any that replicas still run.
+    versions: Vec<Version>,
 }
 
-#[derive(Clone)]
-pub enum ModelState {
-    Loading,
-    Loaded(Arc<Model>),
-    Failed(String),
+/// One checkpoint of a model. A request stays with the version that it was tokenised for.
+pub struct Version {
+    name: String,
+    pub metadata: Metadata,
+    pub pool: Arc<Pool>,
+    /// The least among its replicas, so that any of them can take any request.
+    context: Option<u32>,
+    /// The cluster has given up on it.
+    is_hopeless: bool,
 }
 
 /// A model as clients see it.
@@ -47,13 +51,15 @@ pub struct ModelCard {
 impl Catalog {
     /// A request that names no model means the only one.
     pub fn find(&self, name: Option<&str>) -> ApiResult<&Arc<Entry>> {
-        let served = || self.0.iter().map(|entry| entry.name()).collect::<Vec<_>>().join(", ");
-        match (name, &self.0[..]) {
-            (_, []) => Err(ErrorKind::Unavailable.because("no model is served yet")),
+        let served = || self.entries.iter().map(|entry| entry.name()).collect::<Vec<_>>().join(", ");
+        match (name, &self.entries[..]) {
+            _ if !self.is_listed => Err(ErrorKind::Unavailable.because("the cluster's store has not answered yet")),
+            (None, []) => Err(ErrorKind::Unavailable.because("no model is served yet")),
             (None, [only]) => Ok(only),
             (None, _) => Err(ErrorKind::Invalid.because(format!("`model` must be one of: {}", served())).at("model")),
             (Some(name), entries) => entries.iter().find(|entry| entry.is_called(name)).ok_or_else(|| {
-                let message = format!("The model `{}` does not exist. Served here: {}", excerpt(name), served());
+                let served = if entries.is_empty() { "none".to_owned() } else { served() };
+                let message = format!("The model `{}` does not exist. Served here: {served}", excerpt(name));
                 ErrorKind::UnknownModel.because(message).at("model")
             }),
         }
@@ -61,15 +67,15 @@ impl Catalog {
 
     /// One for each name of each model whose checkpoint has been read.
     pub fn cards(&self) -> Vec<ModelCard> {
-        self.0.iter().flat_map(|entry| entry.names.iter().filter_map(|name| entry.card(name).ok())).collect()
+        self.entries.iter().flat_map(|entry| entry.names.iter().filter_map(|name| entry.card(name).ok())).collect()
     }
 
     /// `Ok` if some model can answer, and otherwise why none can.
     pub fn readiness(&self) -> Result<(), String> {
-        if self.0.iter().any(|entry| entry.readiness().is_ok()) {
+        if self.entries.iter().any(|entry| entry.readiness().is_ok()) {
             return Ok(());
         }
-        let first = self.0.first().map(|entry| entry.name());
+        let first = self.entries.first().map(|entry| entry.name());
         self.find(first).and_then(|entry| entry.readiness()).map_err(|error| error.message)
     }
 }
@@ -83,32 +89,41 @@ impl Entry {
         self.names.iter().any(|own| own == name)
     }
 
+    /// The version for a new request. In a rollout that is the new one, whose streams will have somewhere to resume,
+    /// unless the old one is clearly less busy.
+    pub fn version(&self) -> &Version {
+        let ready = self.versions.iter().filter_map(|version| Some((version, version.mean_load().ok()?)));
+        let chosen = ready.reduce(|best, other| if best.1 > other.1 + other.1 / 4 + 2 { other } else { best });
+        let has_hope = |version: &&Version| !version.is_hopeless && !matches!(version.metadata, Metadata::Failed(_));
+        chosen.map(|(version, _)| version).or_else(|| self.versions.iter().find(has_hope)).unwrap_or(&self.versions[0])
+    }
+
+    pub fn card(&self, name: &str) -> ApiResult<ModelCard> {
+        Ok(ModelCard { id: name.to_owned(), created: self.created, max_model_len: self.version().context_length()? })
+    }
+
+    pub fn readiness(&self) -> ApiResult<()> {
+        self.version().mean_load().map(drop)
+    }
+}
+
+impl Version {
     pub fn model(&self) -> ApiResult<&Arc<Model>> {
-        let unavailable = |why: &str| Err(ErrorKind::Unavailable.because(format!("`{}` {why}", self.name())));
-        match &self.state {
-            ModelState::Loaded(model) => Ok(model),
-            ModelState::Loading => unavailable("is still loading"),
-            ModelState::Failed(cause) => unavailable(&format!("failed to load: {cause}")),
+        let unavailable = |why: &str| Err(ErrorKind::Unavailable.because(format!("`{}` {why}", self.name)));
+        match &self.metadata {
+            Metadata::Loaded(model) => Ok(model),
+            Metadata::Loading => unavailable("is still loading"),
+            Metadata::Failed(cause) => unavailable(&format!("failed to load: {cause}")),
         }
     }
 
     /// The most tokens of a prompt and its answer together.
     pub fn context_length(&self) -> ApiResult<u32> {
-        Ok(self.replica_context.unwrap_or(self.model()?.context_length))
+        Ok(self.context.unwrap_or(self.model()?.context_length))
     }
 
-    pub fn card(&self, name: &str) -> ApiResult<ModelCard> {
-        Ok(ModelCard { id: name.to_owned(), created: self.created, max_model_len: self.context_length()? })
-    }
-
-    pub fn least_loaded_replica(&self) -> ApiResult<&Replica> {
-        self.replicas.iter().min_by_key(|replica| replica.load.sequences()).ok_or_else(|| {
-            let cause = self.last_error.as_deref().unwrap_or("its workers are starting");
-            ErrorKind::Unavailable.because(format!("no replica of `{}` is ready: {cause}", self.name()))
-        })
-    }
-
-    pub fn readiness(&self) -> ApiResult<()> {
-        self.model().and(self.least_loaded_replica()).map(drop)
+    /// Or why it cannot take a request now.
+    fn mean_load(&self) -> ApiResult<usize> {
+        self.model().and_then(|_| self.pool.mean_load())
     }
 }

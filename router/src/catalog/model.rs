@@ -2,7 +2,6 @@
 
 use std::error::Error;
 
-use flotilla_cluster::ModelSpec;
 use flotilla_models::{Checkpoint, SamplingDefaults};
 
 use crate::{
@@ -23,8 +22,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn load(spec: &ModelSpec) -> Result<Self, Box<dyn Error>> {
-        let checkpoint = Checkpoint::open(&spec.source, spec.commit.as_deref().unwrap_or_default())?;
+    pub fn read(name: &str, checkpoint: &Checkpoint) -> Result<Self, Box<dyn Error>> {
         let architecture = checkpoint.architecture()?;
         let (vocabulary, config) = (architecture.vocabulary, checkpoint.tokenizer_config()?);
         let tokenizer = checkpoint.tokenizer_json()?.map(|json| Tokenizer::new(&json, &config, vocabulary));
@@ -36,15 +34,14 @@ impl Model {
         eos_tokens.retain(|&id| (id as usize) < vocabulary);
         let template = ChatTemplate::new(&config);
         match (&tokenizer, &template) {
-            (None, _) => tracing::warn!(model = spec.name, "no tokenizer.json: only prompts of token ids are served"),
-            (_, Err(cause)) => tracing::warn!(model = spec.name, "chat requests will be refused: {cause}"),
+            (None, _) => tracing::warn!(model = name, "no tokenizer.json: only prompts of token ids are served"),
+            (_, Err(cause)) => tracing::warn!(model = name, "chat requests will be refused: {cause}"),
             _ => {}
         }
-        let own_context = u32::try_from(architecture.context_length).unwrap_or(u32::MAX);
         Ok(Self {
             commit: checkpoint.commit().to_owned(),
             vocabulary,
-            context_length: spec.options.max_model_len.unwrap_or(own_context),
+            context_length: u32::try_from(architecture.context_length).unwrap_or(u32::MAX),
             eos_tokens,
             defaults: checkpoint.sampling_defaults()?,
             tokenizer,

@@ -15,7 +15,8 @@ pub struct Choice {
     index: u32,
     /// Gathered until the first token, and `None` from then on.
     prompt_scores: Option<Vec<Logprobs>>,
-    generated: u32,
+    /// All that the client has been given, from which a resume goes on.
+    generated: Vec<u32>,
     characters: usize,
     detokenizer: Detokenizer,
     matcher: StopMatcher,
@@ -28,12 +29,23 @@ impl Choice {
         Self {
             index,
             prompt_scores: Some(Vec::new()),
-            generated: 0,
+            generated: Vec::new(),
             characters: 0,
             detokenizer: Detokenizer::continuing(request.special_tokens),
             matcher: StopMatcher::new(&request.stops),
             piece: String::new(),
             request,
+        }
+    }
+
+    pub fn generated(&self) -> &[u32] {
+        &self.generated
+    }
+
+    /// Prepares for another replica, which scores the prompt from its start unless the client already has the scores.
+    pub fn rewind(&mut self) {
+        if let Some(scores) = &mut self.prompt_scores {
+            scores.clear();
         }
     }
 
@@ -56,7 +68,7 @@ impl Choice {
                 delta.logprobs.push(ScoredToken::new(id, self.characters, update.logprobs.get(taken), alternatives));
             }
             taken += 1;
-            self.generated += 1;
+            self.generated.push(id);
             let is_stop_token = ending == internal::Finish::StopToken && taken == update.tokens.len();
             if let Some(tokenizer) = &self.request.model.tokenizer
                 && (!is_stop_token || self.request.include_stop_text)
@@ -91,7 +103,7 @@ impl Choice {
 
     fn release_piece(&mut self, delta: &mut Delta) {
         self.characters += self.piece.chars().count();
-        let may_stop = self.generated > self.request.sampling.min_tokens;
+        let may_stop = self.generated.len() > self.request.sampling.min_tokens as usize;
         if let Some(stop) = self.matcher.push(&self.request.stops, &self.piece, may_stop, &mut delta.text) {
             if self.request.include_stop_text {
                 delta.text.push_str(stop);

@@ -5,19 +5,17 @@ mod delta;
 mod relay;
 mod upstream;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 pub use delta::{Delta, Finish, Opening, ScoredToken, Usage};
 use futures::{StreamExt, future::try_join_all, stream::select_all};
-use tokio::{sync::mpsc, task::JoinHandle};
+use tokio::{sync::mpsc, task::JoinHandle, time::Instant};
 use upstream::Upstream;
 
 use crate::{
-    catalog::{Entry, unix_time},
+    catalog::unix_time,
     error::{ApiResult, ErrorKind},
+    pool::Pool,
     request::ValidRequest,
     waiting::Reservation,
 };
@@ -47,18 +45,18 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// Resolves once a replica has queued every choice. `reservation` is held until each has its first token.
+    /// Resolves once replicas have queued every choice. `reservation` is held until each has its first token.
     pub async fn start(
-        entry: &Entry,
+        pool: &Arc<Pool>,
         identity: Identity,
         request: ValidRequest,
         reservation: Reservation,
-        patience: Duration,
+        arrival: Instant,
+        reader_patience: Duration,
     ) -> ApiResult<Self> {
-        let (request, replica, metrics) = (Arc::new(request), entry.least_loaded_replica()?, entry.metrics.clone());
-        let started = Instant::now();
-        let calls = (0..request.choices() as u32).map(|index| Upstream::open(replica, &identity.id, &request, index));
-        let upstreams = try_join_all(calls).await?;
+        let (request, id, metrics) = (Arc::new(request), Arc::<str>::from(&*identity.id), pool.metrics.clone());
+        let open = |index| Upstream::open(pool.clone(), id.clone(), request.clone(), index, arrival);
+        let upstreams = try_join_all((0..request.choices() as u32).map(open)).await?;
         let usage = Usage { prompt_tokens: request.prompt_tokens() as u32, ..Usage::default() };
         metrics.requests.inc();
         metrics.prompt_tokens.inc_by(usage.prompt_tokens.into());
@@ -71,13 +69,13 @@ impl Generation {
             if delta.opening.is_some() {
                 opened += 1;
                 if opened == 1 {
-                    metrics.first_token_seconds.observe(started.elapsed().as_secs_f64());
+                    metrics.first_token_seconds.observe(arrival.elapsed().as_secs_f64());
                 }
                 reservation.take_if(|_| opened == choices);
             }
         });
         let (sender, deltas) = mpsc::channel(relay::QUEUED_DELTAS);
-        let relay = tokio::spawn(async move { relay::relay(counted, &sender, patience).await });
+        let relay = tokio::spawn(async move { relay::relay(counted, &sender, reader_patience).await });
         Ok(Self { identity, request, usage, deltas, relay: Some(relay) })
     }
 

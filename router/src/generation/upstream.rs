@@ -1,70 +1,243 @@
-//! One choice's call to a coordinator.
+//! One choice's calls to coordinators: the first, and another each time that its replica is lost.
 
-use std::sync::Arc;
+use std::{error::Error, pin::Pin, sync::Arc};
 
 use flotilla_proto::internal::{GenerateRequest, GenerateUpdate, Sampling};
 use futures::{Stream, stream};
-use tonic::Streaming;
+use tokio::time::Instant;
+use tokio_util::sync::WaitForCancellationFutureOwned;
+use tonic::{Code, Status, Streaming};
 
 use super::{Delta, choice::Choice};
 use crate::{
-    catalog::{Occupancy, Replica},
     error::{ApiError, ApiResult, ErrorKind},
+    pool::{Demand, Kind, Pool, Seat},
     request::ValidRequest,
 };
 
+/// A choice that loses this many replicas in a row without a token, over more than the pool's patience, gives up.
+const FRUITLESS_LOSSES: u32 = 5;
+/// The balancer offers the least loaded first, so there is little hope in the rest.
+const FULL_REPLICAS_TRIED: usize = 3;
+const SILENT: &str = "its coordinator stopped answering";
+
 /// Dropping it cancels the sequence.
 pub struct Upstream {
-    updates: Streaming<GenerateUpdate>,
+    sequence: Sequence,
+    call: Call,
+}
+
+/// What outlives a replica.
+struct Sequence {
+    pool: Arc<Pool>,
+    request_id: Arc<str>,
+    request: Arc<ValidRequest>,
+    index: u32,
     choice: Choice,
-    _occupancy: Occupancy,
+    was_accepted: bool,
+    strikes: u32,
+    /// Since its last token.
+    losses: u32,
+    first_lost_at: Instant,
+}
+
+struct Call {
+    updates: Streaming<GenerateUpdate>,
+    abandoned: Pin<Box<WaitForCancellationFutureOwned>>,
+    seat: Seat,
+}
+
+/// Why a call ended before its answer did.
+enum Interruption {
+    Lost(String),
+    /// A worker faulted in a step that held it.
+    Struck(String),
+    Full(ApiError),
+    Fatal(ApiError),
 }
 
 impl Upstream {
-    /// Resolves once the replica has queued the sequence. The replica's load rises at once, so that requests which
-    /// arrive together see each other.
-    pub fn open(
-        replica: &Replica,
-        request_id: &str,
-        request: &Arc<ValidRequest>,
+    /// Resolves once a replica has queued the sequence. Its patience counts from `arrival`.
+    pub async fn open(
+        pool: Arc<Pool>,
+        request_id: Arc<str>,
+        request: Arc<ValidRequest>,
         index: u32,
-    ) -> impl Future<Output = ApiResult<Self>> + use<> {
-        let prompt = request.prompt_of(index);
-        let call = GenerateRequest {
-            replica: replica.id.clone(),
-            request_id: request_id.to_owned(),
-            choice: index % request.n,
-            prompt: prompt.tokens.clone(),
-            generated: Vec::new(),
-            max_tokens: prompt.max_tokens,
-            sampling: Some(Sampling { seed: prompt.seed, ..request.sampling.clone() }),
-            cache_salt: request.cache_salt.clone().into_bytes(),
-            commit: request.model.commit.clone(),
-        };
-        let (mut coordinator, occupancy) = (replica.coordinator.clone(), replica.load.occupy());
+        arrival: Instant,
+    ) -> ApiResult<Box<Self>> {
         let choice = Choice::new(request.clone(), index);
-        async move {
-            let response = coordinator.generate(call).await.map_err(|status| ApiError::from_upstream(&status))?;
-            Ok(Self { updates: response.into_inner(), choice, _occupancy: occupancy })
-        }
+        let mut sequence = Sequence {
+            pool,
+            request_id,
+            request,
+            index,
+            choice,
+            was_accepted: false,
+            strikes: 0,
+            losses: 0,
+            first_lost_at: arrival,
+        };
+        let call = Box::pin(sequence.place(arrival)).await?;
+        (sequence.was_accepted, sequence.losses) = (true, 0);
+        Ok(Box::new(Self { sequence, call }))
     }
 
     /// Ends after a finish or an error, and hangs up as it yields that.
-    pub fn into_deltas(self) -> impl Stream<Item = ApiResult<Delta>> {
-        stream::unfold(Some(Box::new(self)), |upstream| async {
-            let mut upstream = upstream?;
-            let delta = upstream.next_delta().await;
-            let continues = delta.as_ref().is_ok_and(|delta| delta.finish.is_none());
-            Some((delta, continues.then_some(upstream)))
+    pub fn into_deltas(self: Box<Self>) -> impl Stream<Item = ApiResult<Delta>> {
+        stream::unfold(Some(self), |upstream| async {
+            Some(match upstream?.next_delta().await {
+                Ok((delta, _)) if delta.finish.is_some() => (Ok(delta), None),
+                Ok((delta, upstream)) => (Ok(delta), Some(upstream)),
+                Err(error) => (Err(error), None),
+            })
         })
     }
 
-    async fn next_delta(&mut self) -> ApiResult<Delta> {
-        while let Some(update) = self.updates.message().await.map_err(|status| ApiError::from_upstream(&status))? {
-            if let Some(delta) = self.choice.absorb(update) {
-                return Ok(delta);
+    async fn next_delta(mut self: Box<Self>) -> ApiResult<(Delta, Box<Self>)> {
+        loop {
+            match self.call.next_update().await {
+                Ok(update) => {
+                    if let Some(delta) = self.sequence.choice.absorb(update) {
+                        self.call.seat.caught_up();
+                        self.sequence.note_token();
+                        return Ok((delta, self));
+                    }
+                }
+                // Boxed, so that the streams which never need it stay small.
+                Err(interruption) => self = Box::pin(self.resume(interruption)).await?,
             }
         }
-        Err(ErrorKind::Unavailable.because("the replica went away before the answer ended"))
+    }
+
+    async fn resume(self: Box<Self>, interruption: Interruption) -> ApiResult<Box<Self>> {
+        let Self { mut sequence, call: Call { updates, seat, .. } } = *self;
+        drop(updates);
+        sequence.leave(seat, interruption)?;
+        sequence.choice.rewind();
+        let call = sequence.place(Instant::now()).await?;
+        sequence.pool.metrics.resumes.inc();
+        let (request, replica) = (&*sequence.request_id, &call.seat.replica.id);
+        tracing::debug!(request, choice = sequence.index, replica, "resumed");
+        Ok(Box::new(Self { sequence, call }))
+    }
+}
+
+impl Sequence {
+    async fn place(&mut self, since: Instant) -> ApiResult<Call> {
+        let (request, mut full) = (self.request.clone(), Vec::new());
+        let prompt = request.prompt_of(self.index);
+        let known_tokens = prompt.tokens.len() + self.choice.generated().len();
+        let kind = if self.was_accepted { Kind::Resume(known_tokens) } else { Kind::New };
+        loop {
+            let context = prompt.tokens.len() + prompt.max_tokens as usize;
+            let seat =
+                self.pool.seat(&Demand { prefixes: &prompt.prefixes, context, kind, full: &full }, since).await?;
+            let (message, connection) = (self.message(&seat)?, &seat.replica.connection);
+            let (mut client, mut abandoned) = (connection.client(), Box::pin(connection.abandoned()));
+            let interruption = tokio::select! {
+                biased;
+                () = &mut abandoned => Interruption::Lost(SILENT.into()),
+                response = client.generate(message) => match response {
+                    Ok(response) => return Ok(Call { updates: response.into_inner(), abandoned, seat }),
+                    Err(status) => status.into(),
+                },
+            };
+            if matches!(interruption, Interruption::Full(_))
+                && kind == Kind::New
+                && full.len() + 1 < FULL_REPLICAS_TRIED
+            {
+                full.push(seat.replica_key);
+            } else {
+                self.leave(seat, interruption)?;
+            }
+        }
+    }
+
+    /// `Ok` if the sequence is to try elsewhere.
+    fn leave(&mut self, seat: Seat, interruption: Interruption) -> ApiResult<()> {
+        let cause = match interruption {
+            Interruption::Lost(cause) => cause,
+            Interruption::Struck(cause) => {
+                self.strikes += 1;
+                cause
+            }
+            Interruption::Full(error) if self.was_accepted => error.message,
+            Interruption::Full(error) | Interruption::Fatal(error) => return Err(error),
+        };
+        seat.fail(&cause);
+        self.losses += 1;
+        if self.losses == 1 {
+            self.first_lost_at = Instant::now();
+        }
+        if self.losses >= FRUITLESS_LOSSES && self.first_lost_at.elapsed() >= self.pool.patience {
+            return Err(ErrorKind::Unavailable.because(format!(
+                "the request lost its replica {} times in a row, over more than {:?} (--resume-timeout): {cause}",
+                self.losses, self.pool.patience
+            )));
+        }
+        Ok(())
+    }
+
+    fn note_token(&mut self) {
+        if self.losses > 0 {
+            self.losses = 0;
+            self.pool.metrics.resume_pause_seconds.observe(self.first_lost_at.elapsed().as_secs_f64());
+        }
+    }
+
+    fn message(&self, seat: &Seat) -> ApiResult<GenerateRequest> {
+        let (request, generated) = (&self.request, self.choice.generated());
+        let prompt = request.prompt_of(self.index);
+        // A replica that formed again on less memory may have a shorter context than the request was checked against.
+        let (context, known_tokens) = (seat.replica.context_length as usize, prompt.tokens.len() + generated.len());
+        if known_tokens + usize::from(prompt.max_tokens > 0) > context {
+            return Err(ErrorKind::ContextExceeded.because(format!(
+                "This model's maximum context length has fallen to {context} tokens, and the request already has \
+                 {known_tokens}"
+            )));
+        }
+        let prompt_logprobs = request.sampling.prompt_logprobs.filter(|_| generated.is_empty());
+        Ok(GenerateRequest {
+            replica: seat.replica.id.clone(),
+            request_id: self.request_id.to_string(),
+            choice: self.index % request.n,
+            prompt: prompt.tokens.clone(),
+            generated: generated.to_vec(),
+            max_tokens: prompt.max_tokens.min((context - prompt.tokens.len()) as u32),
+            sampling: Some(Sampling { seed: prompt.seed, prompt_logprobs, ..request.sampling.clone() }),
+            cache_salt: request.cache_salt.clone().into_bytes(),
+            commit: request.model.commit.clone(),
+            resumed: self.was_accepted,
+            strikes: self.strikes,
+        })
+    }
+}
+
+impl Call {
+    async fn next_update(&mut self) -> Result<GenerateUpdate, Interruption> {
+        let update = tokio::select! {
+            biased;
+            update = self.updates.message() => update?,
+            () = &mut self.abandoned => return Err(Interruption::Lost(SILENT.into())),
+        };
+        self.seat.replica.connection.note_message();
+        update.ok_or_else(|| Interruption::Lost("the replica went away before the answer ended".into()))
+    }
+}
+
+impl From<Status> for Interruption {
+    fn from(status: Status) -> Self {
+        let cause = status.message();
+        // A broken connection may have any code, but only it has a source.
+        if status.source().is_some() {
+            return Self::Lost(format!("its coordinator cannot be reached: {cause}"));
+        }
+        match status.code() {
+            Code::InvalidArgument => Self::Fatal(ErrorKind::Invalid.because(cause)),
+            Code::Internal => Self::Fatal(ErrorKind::Internal.because(format!("generation failed: {cause}"))),
+            Code::ResourceExhausted => Self::Full(ErrorKind::Overloaded.because(cause)),
+            Code::Aborted => Self::Struck(cause.into()),
+            _ => Self::Lost(cause.into()),
+        }
     }
 }

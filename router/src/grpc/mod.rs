@@ -23,6 +23,7 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use self::output::Reply;
 use crate::{
     Error,
+    admission::Arrival,
     error::{ApiError, ApiResult},
     generation::Generation,
     request,
@@ -107,17 +108,25 @@ impl Api {
         self.0.work_on(reservation, move |service| job(service, call.into_inner())).await
     }
 
-    async fn start<M: Message + 'static>(&self, call: Request<M>, read: Read<M>) -> ApiResult<Generation> {
-        self.0.start(self.work_on(call, move |service, message| service.prepare(read(message)?)).await?).await
+    async fn start<M: Message + Clone + 'static>(&self, call: Request<M>, read: Read<M>) -> ApiResult<Generation> {
+        let message = call.into_inner();
+        let reservation = self.0.waiting_room.reserve(message.encoded_len())?;
+        let arrival = Arrival::new(&self.0, reservation, move |_| Ok((read(message.clone())?, ())));
+        let (prepared, ()) = arrival.prepare().await?;
+        arrival.start(prepared).await
     }
 
-    async fn whole<M: Message + 'static, R: Reply>(&self, call: Request<M>, read: Read<M>) -> ApiResult<R> {
+    async fn whole<M: Message + Clone + 'static, R: Reply>(&self, call: Request<M>, read: Read<M>) -> ApiResult<R> {
         let mut generation = self.start(call, read).await?;
         let choices = generation.collect().await?;
         off_loop(move || Ok(R::new(&generation, choices, Some(generation.usage)))).await
     }
 
-    async fn streamed<M: Message + 'static, R: Reply>(&self, call: Request<M>, read: Read<M>) -> ApiResult<Replies<R>> {
+    async fn streamed<M: Message + Clone + 'static, R: Reply>(
+        &self,
+        call: Request<M>,
+        read: Read<M>,
+    ) -> ApiResult<Replies<R>> {
         let running = (self.clone(), Box::new(self.start(call, read).await?));
         let replies = stream::unfold(Some(running), |running| async {
             let (api, mut generation) = running?;

@@ -15,6 +15,7 @@ use axum::{
     routing::{get, post},
 };
 use flotilla_cluster::monitoring::{self, Metrics};
+use futures::FutureExt;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -26,6 +27,7 @@ use self::{
 };
 use crate::{
     Error,
+    admission::Arrival,
     catalog::ModelCard,
     error::{ApiError, ApiResult, ErrorKind, excerpt},
     request,
@@ -74,16 +76,16 @@ async fn generate(
     read: fn(&mut Fields) -> ApiResult<request::Request>,
 ) -> ApiResult<Response> {
     let (body, reservation) = input::read_body(request, &service).await?;
-    let prepared = service.work_on(reservation, move |service| {
+    let arrival = Arrival::new(&service, reservation, move |service| {
         let mut fields = input::parse(&body, &service.limits)?;
         let presentation = input::presentation(&mut fields, endpoint)?;
-        Ok((presentation, service.prepare(read(&mut fields)?)?))
+        Ok((read(&mut fields)?, presentation))
     });
-    let (presentation, prepared): (Presentation, _) = prepared.await?;
-    let generation = service.start(prepared).await?;
+    let (prepared, presentation): (_, Presentation) = arrival.prepare().await?;
+    let start = arrival.start(prepared).boxed();
     match presentation.delivery {
-        Delivery::Whole => output::whole(generation, presentation).await,
-        Delivery::Streamed(_) => output::stream(service, generation, presentation).await,
+        Delivery::Whole => output::whole(start.await?, presentation).await,
+        Delivery::Streamed(_) => output::stream(service, start, presentation).await,
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::{Prompt, ValidPrompt, valid::Echo};
 use crate::{
+    balance::Prefixes,
     catalog::Model,
     error::{ApiError, ApiResult, ErrorKind},
     text::{Detokenizer, EncodeError, Overflow, SpecialTokens},
@@ -15,6 +16,7 @@ pub struct PromptRules<'a> {
     pub add_special_tokens: bool,
     pub echo: bool,
     pub keep_last: Option<usize>,
+    pub cache_salt: &'a str,
     pub max_tokens: Option<u32>,
     /// In place of `max_tokens`, as far as the context allows.
     pub default_max_tokens: u32,
@@ -41,6 +43,7 @@ impl PromptRules<'_> {
             max_tokens: self.max_tokens.unwrap_or(self.default_max_tokens.min(self.context - tokens.len() as u32)),
             seed: self.seed.unwrap_or_else(rand::random),
             echo: self.echo.then(|| self.echo_of(text, &tokens)),
+            prefixes: Prefixes::of(&tokens, self.cache_salt),
             tokens,
         })
     }

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     Limits,
+    balance::Prefixes,
     catalog::Model,
     error::{ApiError, ApiResult, ErrorKind},
     text::{SpecialTokens, StopStrings},
@@ -45,6 +46,7 @@ pub struct ValidPrompt {
     pub max_tokens: u32,
     pub seed: u64,
     pub echo: Option<Echo>,
+    pub prefixes: Prefixes,
 }
 
 pub struct Echo {
@@ -94,6 +96,7 @@ impl ValidRequest {
             add_special_tokens: options.add_special_tokens.unwrap_or(!is_chat),
             echo,
             keep_last,
+            cache_salt: &options.cache_salt,
             max_tokens,
             default_max_tokens: default_max_tokens.max(sampling.min_tokens),
             seed: options.seed.filter(|&seed| seed != RANDOM_SEED).map(i64::cast_unsigned),

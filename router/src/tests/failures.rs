@@ -6,11 +6,11 @@ use super::{
     *,
 };
 
-const STREAMED: &str = r#"{"prompt": "a", "stream": true, "logprobs": 20}"#;
+pub const STREAMED: &str = r#"{"prompt": "a", "stream": true, "logprobs": 20}"#;
 
 impl Stage {
     /// Sends a request on a connection that nobody reads, and waits until the coordinator has it.
-    async fn hold(&self, cue: Cue, body: &str) -> TcpStream {
+    pub(super) async fn hold(&self, cue: Cue, body: &str) -> TcpStream {
         let calls = self.coordinator.calls().len();
         self.coordinator.cue(cue);
         let mut connection = TcpStream::connect(self.http).await.unwrap();
@@ -29,12 +29,12 @@ async fn an_error_is_a_status_before_the_first_token_and_an_event_after() {
     assert_eq!(response.headers()["retry-after"], "1");
     error_of(response, 429).await;
 
-    stage.coordinator.cue(Cue::Send(vec![Ok(update(&[], None)), Err(Status::unavailable("lost"))]));
-    error_of(stage.send(COMPLETE, STREAMED).await, 503).await;
+    stage.coordinator.cue(Cue::Send(vec![Ok(update(&[], None)), Err(Status::internal("fault"))]));
+    error_of(stage.send(COMPLETE, STREAMED).await, 500).await;
 
-    stage.coordinator.cue(Cue::Send(vec![Ok(update(&[97], None)), Err(Status::unavailable("lost"))]));
+    stage.coordinator.cue(Cue::Send(vec![Ok(update(&[97], None)), Err(Status::internal("fault"))]));
     let chunks = stage.stream(COMPLETE, json!({"prompt": "a"})).await;
-    assert_eq!([&chunks[0]["choices"][0]["text"], &chunks[1]["error"]["code"]], ["a", "unavailable"]);
+    assert_eq!([&chunks[0]["choices"][0]["text"], &chunks[1]["error"]["code"]], ["a", "internal_error"]);
 }
 
 #[tokio::test]
@@ -75,18 +75,43 @@ async fn waiting_requests_hold_their_bytes_until_they_end() {
 }
 
 #[tokio::test]
-async fn requests_go_to_the_least_loaded_serving_replica_and_get_503_without_one() {
+async fn requests_avoid_a_replica_that_is_busy_with_any_router_or_full_or_cordoned() {
     let stage = Stage::new().await;
-    let second = ReplicaRecord { id: "b".into(), ..stage.replica.clone() };
+    let (a, b) = (stage.replica.clone(), replica_of("b", &stage.spec));
+    let goes_to = async |replica: &str| {
+        let next = async || stage.call_for(COMPLETE, json!({"prompt": "a"})).await.replica == replica;
+        eventually(async || next().await && next().await && next().await).await;
+    };
     let _busy = stage.hold(Cue::Send(vec![Ok(update(&[97], None))]), STREAMED).await;
-    stage.cluster.put(&second).await.unwrap();
-    eventually(async || stage.call_for(COMPLETE, json!({"prompt": "a"})).await.replica == "b").await;
+    stage.coordinator.report([a.clone(), b.clone()]);
+    goes_to("b").await;
+    let b = ReplicaPulse { sequences: 9, ..b };
+    stage.coordinator.report([a.clone(), b.clone()]);
+    goes_to("a").await;
 
-    for replica in [stage.replica.clone(), second] {
-        let failed = ReplicaRecord { state: ReplicaState::Failed, last_error: Some("it died".into()), ..replica };
-        stage.cluster.put(&failed).await.unwrap();
-    }
-    eventually(async || stage.get("/ready").await.status() == 503).await;
-    let error = error_of(stage.send(COMPLETE, STREAMED).await, 503).await;
-    assert!(error["message"].as_str().unwrap().contains("it died"));
+    let full = || stage.coordinator.cue(Cue::Refuse(Status::resource_exhausted("full")));
+    full();
+    assert_eq!(stage.call_for(COMPLETE, json!({"prompt": "a"})).await.replica, "b");
+    full();
+    full();
+    error_of(stage.send(COMPLETE, STREAMED).await, 429).await;
+
+    stage.coordinator.report([ReplicaPulse { accepts: Accepts::Resumes.into(), ..a }, b]);
+    goes_to("b").await;
+}
+
+#[tokio::test]
+async fn a_router_that_is_stopped_finishes_its_requests_even_through_a_resume() {
+    let stage = Stage::new().await;
+    stage.go_down().await;
+    let (answer, ()) = tokio::join!(stage.post(COMPLETE, json!({"prompt": "a", "max_tokens": 3})), async {
+        stage.await_metric("held_sequences", 1).await;
+        stage.shutdown.cancel();
+        eventually(async || TcpStream::connect(stage.http).await.is_err()).await;
+        assert!(!stage.served.is_finished());
+        stage.coordinator.cue(Cue::Break(2, Status::unavailable("lost")));
+        stage.coordinator.report([stage.formed_again(1)]);
+    });
+    assert_eq!(answer["choices"][0]["text"], "xxx");
+    stage.served.await.unwrap().unwrap();
 }

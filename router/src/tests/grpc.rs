@@ -59,10 +59,9 @@ async fn errors_have_the_standard_codes() {
 async fn health_follows_readiness() {
     let stage = Stage::new().await;
     let mut health = HealthClient::new(channel(&stage).await);
-    for (state, status) in
-        [(ReplicaState::Failed, ServingStatus::NotServing), (ReplicaState::Serving, ServingStatus::Serving)]
+    for (replica, status) in [(None, ServingStatus::NotServing), (Some(stage.formed_again(1)), ServingStatus::Serving)]
     {
-        stage.cluster.put(&ReplicaRecord { state, ..stage.replica.clone() }).await.unwrap();
+        stage.coordinator.report(replica);
         for service in ["", "flotilla.v1.Inference"] {
             let check = HealthCheckRequest { service: service.into() };
             eventually(async || health.check(check.clone()).await.unwrap().get_ref().status() == status).await;

@@ -3,20 +3,22 @@
 mod answers;
 mod failures;
 mod grpc;
+mod models;
 mod refusals;
+mod resuming;
 mod scripted;
 
 use std::{fs, net::SocketAddr, time::Duration};
 
-use flotilla_cluster::{Cluster, ModelSpec, ReplicaRecord, ReplicaState, monitoring::Metrics, rpc};
-use flotilla_proto::internal::GenerateRequest;
+use flotilla_cluster::{Cluster, CoordinatorRecord, ModelSpec, monitoring::Metrics, rpc};
+use flotilla_proto::internal::{Accepts, Epoch, GenerateRequest, ReplicaPulse};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 use self::scripted::Scripted;
-use crate::{Limits, Listeners, Router, text::samples};
+use crate::{Error, Limits, Listeners, Router, text::samples};
 
 const MODEL: &str = "org/tiny";
 const CONTEXT: u32 = 64;
@@ -31,7 +33,10 @@ struct Stage {
     grpc: SocketAddr,
     cluster: Cluster,
     coordinator: Scripted,
-    replica: ReplicaRecord,
+    replica: ReplicaPulse,
+    spec: ModelSpec,
+    shutdown: CancellationToken,
+    served: JoinHandle<Result<(), Error>>,
     client: reqwest::Client,
     _checkpoint: TempDir,
 }
@@ -52,38 +57,72 @@ fn checkpoint() -> TempDir {
     folder
 }
 
+fn spec_of(name: &str, checkpoint: &TempDir) -> ModelSpec {
+    ModelSpec { name: name.into(), source: checkpoint.path().to_str().unwrap().into(), ..ModelSpec::default() }
+}
+
+fn replica_of(id: &str, spec: &ModelSpec) -> ReplicaPulse {
+    let (id, model, source) = (id.into(), spec.name.clone(), spec.source.clone());
+    ReplicaPulse { id, model, source, accepts: Accepts::All.into(), context_length: CONTEXT, ..ReplicaPulse::default() }
+}
+
+async fn add_coordinator(cluster: &Cluster, replica: &ReplicaPulse) -> Scripted {
+    let (coordinator, listener) = (Scripted::default(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    coordinator.report([replica.clone()]);
+    register(cluster, listener.local_addr().unwrap()).await;
+    tokio::spawn(rpc::serve_coordinator(listener, coordinator.clone()));
+    coordinator
+}
+
+async fn register(cluster: &Cluster, address: SocketAddr) {
+    let (id, address) = (address.port().to_string(), address.to_string());
+    cluster.put(&CoordinatorRecord { id, address, ..CoordinatorRecord::default() }).await.unwrap();
+}
+
 impl Stage {
     async fn new() -> Self {
         Self::with(checkpoint(), Limits::default()).await
     }
 
     async fn with(checkpoint: TempDir, limits: Limits) -> Self {
-        let (cluster, coordinator) = (Cluster::in_process(), Scripted::default());
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let replica = ReplicaRecord {
-            id: "a".into(),
-            model: MODEL.into(),
-            state: ReplicaState::Serving,
-            coordinator: listener.local_addr().unwrap().to_string(),
-            context_length: CONTEXT,
-            ..ReplicaRecord::default()
-        };
-        tokio::spawn(rpc::serve_coordinator(listener, coordinator.clone()));
-        let source = checkpoint.path().to_str().unwrap().to_owned();
-        cluster.put(&ModelSpec { name: MODEL.into(), source, ..ModelSpec::default() }).await.unwrap();
-        cluster.put(&replica).await.unwrap();
+        let (cluster, spec) = (Cluster::in_process(), spec_of(MODEL, &checkpoint));
+        let replica = replica_of("a", &spec);
+        let coordinator = add_coordinator(&cluster, &replica).await;
+        cluster.put(&spec).await.unwrap();
 
         let listeners = Listeners::bind("127.0.0.1", 0, 0).await.unwrap();
         let (http, grpc) = (listeners.http_address(), listeners.grpc_address());
         let router = Router::new(cluster.clone(), limits, Metrics::default());
-        tokio::spawn(router.clone().serve(listeners, CancellationToken::new()));
+        let shutdown = CancellationToken::new();
+        let served = tokio::spawn(router.clone().serve(listeners, shutdown.clone()));
         router.ready(MODEL).await.unwrap();
         let client = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(60)).build().unwrap();
-        Self { http, grpc, cluster, coordinator, replica, client, _checkpoint: checkpoint }
+        Self { http, grpc, cluster, coordinator, replica, spec, shutdown, served, client, _checkpoint: checkpoint }
     }
 
     async fn get(&self, path: &str) -> reqwest::Response {
         self.client.get(format!("http://{}{path}", self.http)).send().await.unwrap()
+    }
+
+    async fn metric(&self, name: &str) -> usize {
+        let text = self.get("/metrics").await.text().await.unwrap();
+        let series = format!("flotilla_router_{name}{{model=\"{MODEL}\"}} ");
+        text.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok()).unwrap_or_else(|| panic!("{text}"))
+    }
+
+    async fn await_metric(&self, name: &str, value: usize) {
+        eventually(async || self.metric(name).await == value).await;
+    }
+
+    /// Reports no replica, and waits until the router knows.
+    async fn go_down(&self) {
+        self.coordinator.report([]);
+        eventually(async || self.get("/ready").await.status() == 503).await;
+    }
+
+    /// The first replica, in a later epoch.
+    fn formed_again(&self, attempt: u64) -> ReplicaPulse {
+        ReplicaPulse { epoch: Some(Epoch { revision: 1, attempt }), ..self.replica.clone() }
     }
 
     async fn send(&self, path: &str, body: impl Into<reqwest::Body>) -> reqwest::Response {

@@ -1,8 +1,15 @@
 //! A coordinator that generates a request's forced tokens, then `x`, unless it is cued to do otherwise.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
 
-use flotilla_proto::internal::{Finish, GenerateRequest, GenerateUpdate, Logprobs, coordinator_server::Coordinator};
+use flotilla_proto::internal::{
+    Finish, GenerateRequest, GenerateUpdate, Logprobs, Pulse, ReplicaPulse, WatchRequest,
+    coordinator_server::Coordinator,
+};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -15,6 +22,8 @@ pub enum Cue {
     Refuse(Status),
     /// Sends these, and then stays open in silence.
     Send(Vec<Result<GenerateUpdate, Status>>),
+    /// Sends so many updates of its usual answer, and then this status.
+    Break(usize, Status),
     /// Sends tokens without end.
     Flood,
 }
@@ -24,15 +33,30 @@ pub struct Scripted(Arc<Mutex<Record>>);
 
 #[derive(Default)]
 struct Record {
-    cue: Option<Cue>,
+    cues: VecDeque<Cue>,
+    replicas: Vec<ReplicaPulse>,
+    is_silent: bool,
     calls: Vec<GenerateRequest>,
     streams: Vec<Weak<()>>,
 }
 
 impl Scripted {
-    /// Applies to the next call.
+    /// Each applies to one call, in order.
     pub fn cue(&self, cue: Cue) {
-        self.0.lock().unwrap().cue = Some(cue);
+        self.0.lock().unwrap().cues.push_back(cue);
+    }
+
+    pub fn forget_cues(&self) {
+        self.0.lock().unwrap().cues.clear();
+    }
+
+    pub fn report(&self, replicas: impl IntoIterator<Item = ReplicaPulse>) {
+        self.0.lock().unwrap().replicas = replicas.into_iter().collect();
+    }
+
+    /// Sends no more pulses, and keeps its connections open.
+    pub fn fall_silent(&self) {
+        self.0.lock().unwrap().is_silent = true;
     }
 
     pub fn calls(&self) -> Vec<GenerateRequest> {
@@ -61,7 +85,7 @@ fn answer(call: &GenerateRequest) -> Vec<Result<GenerateUpdate, Status>> {
     let mut updates = vec![GenerateUpdate::default()];
     updates.extend(prompt_scores.map(|scores| GenerateUpdate { prompt_logprobs: vec![scores], ..update(&[], None) }));
     let mut finish = Finish::Length;
-    for position in 0..call.max_tokens as usize {
+    for position in call.generated.len()..call.max_tokens as usize {
         let token = sampling.forced_tokens.get(position).copied().unwrap_or(b'x'.into());
         updates.push(update(&[token], sampling.logprobs));
         if sampling.stop_tokens.contains(&token) {
@@ -76,13 +100,26 @@ fn answer(call: &GenerateRequest) -> Vec<Result<GenerateUpdate, Status>> {
 #[tonic::async_trait]
 impl Coordinator for Scripted {
     type GenerateStream = BoxStream<'static, Result<GenerateUpdate, Status>>;
+    type WatchStream = BoxStream<'static, Result<Pulse, Status>>;
+
+    async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+        let pulses = stream::repeat(self.clone()).filter_map(async |coordinator| {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            let record = coordinator.0.lock().unwrap();
+            (!record.is_silent).then(|| Ok(Pulse { instance: 1, replicas: record.replicas.clone() }))
+        });
+        Ok(Response::new(pulses.boxed()))
+    }
 
     async fn generate(&self, call: Request<GenerateRequest>) -> Result<Response<Self::GenerateStream>, Status> {
         let (call, mut record, alive) = (call.into_inner(), self.0.lock().unwrap(), Arc::new(()));
-        let updates = match record.cue.take() {
+        let updates = match record.cues.pop_front() {
             None => stream::iter(answer(&call)).boxed(),
             Some(Cue::Refuse(status)) => return Err(status),
             Some(Cue::Send(updates)) => stream::iter(updates).chain(stream::pending()).boxed(),
+            Some(Cue::Break(updates, status)) => {
+                stream::iter(answer(&call)).take(updates).chain(stream::iter([Err(status)])).boxed()
+            }
             Some(Cue::Flood) => stream::repeat(Ok(update(&[b'x'.into(); 16], Some(20)))).boxed(),
         };
         record.calls.push(call);

@@ -6,30 +6,42 @@ use axum::{
     http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName},
     response::{IntoResponse, Response},
 };
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::BoxFuture, stream};
 use serde::Serialize;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 use super::{Delivery, Presentation, StreamedUsage, error, shapes::Body};
-use crate::{error::ApiResult, generation::Generation, service::Service};
+use crate::{
+    error::ApiResult,
+    generation::{Delta, Generation},
+    service::Service,
+};
 
 /// Proxies close a connection that is silent for long.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 const DONE: &[u8] = b"data: [DONE]\n\n";
 const USUAL_EVENT_BYTES: usize = 384;
 
+type Start = BoxFuture<'static, ApiResult<Generation>>;
+
+enum Progress {
+    Starting(Start),
+    Running(Box<Generation>),
+}
+
 struct Events {
-    generation: Generation,
+    progress: Progress,
     presentation: Presentation,
     keep_alive: Interval,
     has_ended: bool,
 }
 
 /// The status waits for the first event, so that an error before the first token is a real one.
-pub async fn stream(service: Arc<Service>, generation: Generation, presentation: Presentation) -> ApiResult<Response> {
+pub async fn stream(service: Arc<Service>, start: Start, presentation: Presentation) -> ApiResult<Response> {
     let mut keep_alive = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
     keep_alive.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut events = Box::new(Events { generation, presentation, keep_alive, has_ended: false });
+    let mut events =
+        Box::new(Events { progress: Progress::Starting(start), presentation, keep_alive, has_ended: false });
     let first = events.next().await?;
     let rest = stream::unfold((events, service), |(mut events, service)| async {
         if events.has_ended {
@@ -49,15 +61,27 @@ pub async fn stream(service: Arc<Service>, generation: Generation, presentation:
     Ok((headers, axum::body::Body::from_stream(stream::iter([first]).chain(rest))).into_response())
 }
 
+impl Progress {
+    /// Nothing is lost if the future is dropped.
+    async fn next(&mut self) -> ApiResult<(Option<Delta>, &Generation)> {
+        loop {
+            match self {
+                Self::Starting(start) => *self = Self::Running(Box::new(start.await?)),
+                Self::Running(generation) => return Ok((generation.next().await?, generation)),
+            }
+        }
+    }
+}
+
 impl Events {
     async fn next(&mut self) -> ApiResult<io::Result<Vec<u8>>> {
-        let delta = tokio::select! {
+        let (delta, generation) = tokio::select! {
             biased;
-            delta = self.generation.next() => delta?,
+            next = self.progress.next() => next?,
             _ = self.keep_alive.tick() => return Ok(Ok(b": keep-alive\n\n".to_vec())),
         };
         self.keep_alive.reset();
-        let chunk = |deltas| event(&Body::new(&self.generation, deltas, self.presentation));
+        let chunk = |deltas| event(&Body::new(generation, deltas, self.presentation));
         if let Some(delta) = &delta {
             return Ok(chunk(slice::from_ref(delta)));
         }

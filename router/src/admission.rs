@@ -1,0 +1,122 @@
+//! Takes a request from the bytes that a client sent to a running generation, on whichever version can answer.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    catalog::Metadata,
+    error::ApiResult,
+    generation::{Generation, Identity},
+    pool::Pool,
+    request::{Input, Request, ValidRequest},
+    service::Service,
+    waiting::Reservation,
+};
+
+/// How often a request that has not started looks at the catalog again.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Gives the request, and whatever else its protocol wants to know.
+type Reader<T> = dyn Fn(&Service) -> ApiResult<(Request, T)> + Send + Sync;
+
+/// A request as it was sent. It is kept until it starts, since another version would tokenise it differently.
+pub struct Arrival<T> {
+    service: Arc<Service>,
+    read: Arc<Reader<T>>,
+    body: Arc<Reservation>,
+    at: Instant,
+}
+
+/// A request that is ready for the replicas of one version.
+pub struct Prepared {
+    identity: Identity,
+    request: ValidRequest,
+    pool: Arc<Pool>,
+}
+
+enum Preparation {
+    Done(Box<Prepared>),
+    /// The tokenizer of the model with this name is not here yet.
+    Early(String),
+}
+
+impl<T: Send + 'static> Arrival<T> {
+    pub fn new(
+        service: &Arc<Service>,
+        body: Reservation,
+        read: impl Fn(&Service) -> ApiResult<(Request, T)> + Send + Sync + 'static,
+    ) -> Self {
+        Self { service: service.clone(), read: Arc::new(read), body: Arc::new(body), at: Instant::now() }
+    }
+
+    /// Checks and tokenises the request.
+    pub async fn prepare(&self) -> ApiResult<(Box<Prepared>, T)> {
+        loop {
+            let (read, may_wait) = (self.read.clone(), self.may_wait());
+            let job = self.service.work_on(self.body.clone(), move |service| {
+                let (request, extra) = read(service)?;
+                Ok((prepare(service, request, may_wait)?, extra))
+            });
+            match job.await? {
+                (Preparation::Done(prepared), extra) => return Ok((prepared, extra)),
+                (Preparation::Early(model), _) => {
+                    while self.may_wait()
+                        && matches!(self.service.entry(Some(&model))?.version().metadata, Metadata::Loading)
+                    {
+                        sleep(REVIEW_INTERVAL).await;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Resolves once replicas have queued every choice, which during an outage may take the whole resume timeout.
+    pub async fn start(self, mut prepared: Box<Prepared>) -> ApiResult<Generation> {
+        loop {
+            let Prepared { identity, request, pool } = *prepared;
+            let (model, patience) = (identity.model.clone(), self.service.limits.stalled_reader_timeout);
+            let reservation = self.service.waiting_room.reserve(request.waiting_bytes())?;
+            let superseded = async {
+                sleep(REVIEW_INTERVAL).await;
+                while !self.is_superseded(&model, &pool) {
+                    sleep(REVIEW_INTERVAL).await;
+                }
+            };
+            let outcome = tokio::select! {
+                biased;
+                outcome = Generation::start(&pool, identity, request, reservation, self.at, patience) => Some(outcome),
+                () = superseded => None,
+            };
+            match outcome.filter(|outcome| outcome.is_ok() || !self.is_superseded(&model, &pool)) {
+                Some(outcome) => return outcome,
+                None => prepared = self.prepare().await?.0,
+            }
+        }
+    }
+
+    fn may_wait(&self) -> bool {
+        self.at.elapsed() < self.service.limits.resume_timeout
+    }
+
+    /// Whether the pool cannot answer, and new requests now go to another.
+    fn is_superseded(&self, model: &str, pool: &Arc<Pool>) -> bool {
+        self.may_wait()
+            && pool.mean_load().is_err()
+            && self.service.entry(Some(model)).is_ok_and(|entry| !Arc::ptr_eq(&entry.version().pool, pool))
+    }
+}
+
+fn prepare(service: &Service, request: Request, may_wait: bool) -> ApiResult<Preparation> {
+    let entry = service.entry(request.model.as_deref())?;
+    let version = entry.version();
+    if may_wait && matches!(version.metadata, Metadata::Loading) {
+        return Ok(Preparation::Early(entry.name().to_owned()));
+    }
+    let prefix = if matches!(request.input, Input::Chat(_)) { "chatcmpl" } else { "cmpl" };
+    Ok(Preparation::Done(Box::new(Prepared {
+        identity: Identity::new(prefix, request.model.clone().unwrap_or_else(|| entry.name().to_owned())),
+        request: ValidRequest::new(request, version.model()?.clone(), version.context_length()?, &service.limits)?,
+        pool: version.pool.clone(),
+    })))
+}
