@@ -1,0 +1,114 @@
+//! How many workers `serve` starts, and their layout.
+
+use std::{cmp::Reverse, fmt, sync::Arc};
+
+use super::{Change, Demand, Hardware, LayoutError, Model, Shortfall, Worker, plan};
+
+/// How many alternatives an error lists.
+const ALTERNATIVES_SHOWN: usize = 12;
+
+/// What a model may run on. A GPU is given as the bytes of memory that one worker has on it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Devices {
+    /// As many CPU workers as the options ask for.
+    Cpu,
+    /// One worker for each.
+    AllOf(Vec<u64>),
+    /// The first so many of them as make up whole replicas.
+    AnyOf(Vec<u64>),
+}
+
+/// `dp` replicas, each of `pp` stages that are `tp` ranks wide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MachineLayout {
+    pub tp: u32,
+    pub pp: u32,
+    pub dp: u32,
+}
+
+impl MachineLayout {
+    pub fn workers(&self) -> usize {
+        (self.tp as usize).saturating_mul(self.pp as usize).saturating_mul(self.dp as usize)
+    }
+}
+
+impl fmt::Display for MachineLayout {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "--tp {} --pp {} --dp {}", self.tp, self.pp, self.dp)
+    }
+}
+
+/// Follows the options where they speak, and otherwise chooses as [`plan`] does, among layouts that suit `devices`.
+pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Result<MachineLayout, LayoutError> {
+    let (memory, must_use_all) = match devices {
+        Devices::Cpu => {
+            return Ok(MachineLayout { tp: demand.tp.unwrap_or(1), pp: demand.pp.unwrap_or(1), dp: dp.unwrap_or(1) });
+        }
+        Devices::AllOf(memory) => (memory, true),
+        Devices::AnyOf(memory) => (memory, false),
+    };
+    if !demand.runs_on(Hardware::Cuda) {
+        return Err(LayoutError("a GPU cannot run --dtype float32; use bfloat16 or float16, or --device cpu".into()));
+    }
+    let count = memory.len() as u32;
+    let mut trials = Vec::new();
+    for width in &demand.widths {
+        for pp in 1..=(count / width.tp).min(demand.layers as u32) {
+            let layouts = (1..=count / (width.tp * pp)).map(|dp| MachineLayout { tp: width.tp, pp, dp });
+            let layouts = layouts.filter(|layout| !must_use_all || layout.workers() == memory.len());
+            trials.extend(layouts.map(|layout| (layout, width.is_uneven, room(demand, layout, memory))));
+        }
+    }
+
+    let pins = [("--tp", demand.tp), ("--pp", demand.pp), ("--dp", dp)];
+    let asked = trials.iter().filter(|(MachineLayout { tp, pp, dp }, ..)| {
+        pins.iter().zip([tp, pp, dp]).all(|((_, pin), value)| pin.is_none_or(|pin| pin == *value))
+    });
+    let best = asked.min_by_key(|(layout, is_uneven, room)| {
+        let room = room.as_ref().map(Reverse).map_err(|shortfall| shortfall.missing_bytes);
+        (room, layout.tp * layout.pp, Reverse(layout.dp), is_uneven, Reverse(layout.tp))
+    });
+    let problem = match best {
+        Some((layout, _, Ok(_))) => return Ok(*layout),
+        Some((layout, _, Err(Shortfall { missing_bytes: 0, .. }))) => format!("the model does not fit with {layout}"),
+        Some((layout, _, Err(Shortfall { missing_bytes, .. }))) => {
+            format!("the model does not fit: with {layout}, {} is missing", super::size(*missing_bytes))
+        }
+        None => {
+            let given = pins.iter().filter_map(|(flag, pin)| pin.map(|pin| format!("{flag} {pin}")));
+            let given: Vec<_> = given.collect();
+            let subject = if given.is_empty() { "the model".to_owned() } else { given.join(" ") };
+            format!("{subject} cannot run on {count} GPU worker{}", if count == 1 { "" } else { "s" })
+        }
+    };
+    let working = trials.iter().filter(|(.., room)| room.is_ok()).take(ALTERNATIVES_SHOWN);
+    let working: Vec<_> = working.map(|(layout, ..)| layout.to_string()).collect();
+    Err(LayoutError(if working.is_empty() {
+        format!("{problem}. No layout fits these devices: add GPUs, or raise --gpu-memory-utilization")
+    } else {
+        format!("{problem}. Name other devices with --device, or use a layout that works: {}", working.join("; "))
+    }))
+}
+
+/// The tokens of KV of the tightest rank, up to what is roomy, once the planner has placed this layout.
+fn room(demand: &Demand, layout: MachineLayout, memory: &[u64]) -> Result<u64, Shortfall> {
+    let worker = |(index, &memory): (usize, &u64)| Worker::new(index.to_string(), Hardware::Cuda, memory);
+    let workers: Vec<_> = memory.iter().take(layout.workers()).enumerate().map(worker).collect();
+    let mut pinned = demand.clone();
+    (pinned.tp, pinned.pp) = (Some(layout.tp), Some(layout.pp));
+    let model = Model { least_replicas: layout.dp, ..Model::new(String::new(), Arc::new(pinned)) };
+    let plan = plan(&[model], &workers, &[]);
+    if let Some(shortfall) = plan.shortfalls.into_values().next() {
+        return Err(shortfall);
+    }
+    let mut room = demand.roomy_tokens;
+    for change in &plan.changes {
+        let Change::Add { placement, .. } = change else { continue };
+        for worker in &workers {
+            if let Some(rank) = placement.workers.iter().position(|id| *id == worker.id) {
+                room = room.min(demand.kv_tokens(&placement.layout, rank / layout.tp as usize, worker));
+            }
+        }
+    }
+    Ok(room)
+}

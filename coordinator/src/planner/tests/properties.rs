@@ -1,0 +1,124 @@
+//! Random clusters under random events. [`World`] checks layers, memory and disruption at every step.
+
+use flotilla_cluster::ModelOptions;
+use proptest::{collection::vec, option, prelude::*, sample::select};
+
+use super::{GIB, cases::pinning, llama, world::World};
+use crate::planner::*;
+
+#[derive(Clone, Debug)]
+enum Event {
+    AddWorkers { host: u8, count: usize, gibibytes: u64, cap: Option<u64>, speed: f32, kind: u8 },
+    AddModel { layers: usize, heads: usize, options: ModelOptions, least: u32, more: Option<u32> },
+    Kill(usize),
+    Cordon(usize),
+    Cut(usize, usize),
+    Update(usize),
+    RemoveModel(usize),
+    Plan,
+    PassTime,
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    let memory = (select(vec![8, 16, 24, 48, 80]), option::weighted(0.2, 2..40_u64));
+    let workers = (0..5_u8, 1..6_usize, memory, select(vec![1.0, 2.5]), 0..10_u8);
+    let pins = (option::weighted(0.2, 1..5_u32), option::weighted(0.2, 1..4_u32));
+    let model = (3..24_usize, select(vec![8, 24, 64]), pins, 0..3_u32, option::of(0..3_u32));
+    prop_oneof![
+        5 => workers.prop_map(|(host, count, (gibibytes, cap), speed, kind)| {
+            Event::AddWorkers { host, count, gibibytes, cap, speed, kind }
+        }),
+        3 => model.prop_map(|(layers, heads, (tp, pp), least, more)| {
+            Event::AddModel { layers, heads, options: pinning(tp, pp, None), least, more }
+        }),
+        4 => any::<usize>().prop_map(Event::Kill),
+        2 => any::<usize>().prop_map(Event::Cordon),
+        1 => any::<(usize, usize)>().prop_map(|(one, other)| Event::Cut(one, other)),
+        1 => any::<usize>().prop_map(Event::Update),
+        1 => any::<usize>().prop_map(Event::RemoveModel),
+        6 => Just(Event::Plan),
+        4 => Just(Event::PassTime),
+    ]
+}
+
+fn happen(world: &mut World, number: usize, event: Event) {
+    let (workers, models) = (world.workers.len(), world.models.len());
+    match event {
+        Event::AddWorkers { host, count, gibibytes, cap, speed, kind } => {
+            for (index, worker) in world.add_gpus(&format!("h{host}-"), count, gibibytes).iter_mut().enumerate() {
+                worker.id = format!("w{number}-{index}");
+                (worker.memory_cap, worker.speed) = (cap.map(|cap| cap * GIB), speed);
+                match kind {
+                    0 => worker.hardware = Hardware::Cpu,
+                    1 => worker.build = "next".into(),
+                    2 => worker.pool = "other".into(),
+                    _ => {}
+                }
+            }
+        }
+        Event::AddModel { layers, heads, options, least, more } => {
+            let model = world.add_model(&format!("m{number}"), llama(layers, heads), &options);
+            (model.least_replicas, model.most_replicas) = (least, more.map(|more| least + more));
+        }
+        Event::Kill(index) if workers > 0 => drop(world.workers.remove(index % workers)),
+        Event::Cordon(index) if workers > 0 => world.workers[index % workers].leaving ^= true,
+        Event::Cut(one, other) if workers > 0 => {
+            let other = world.workers[other % workers].id.clone();
+            world.workers[one % workers].apart_from.push(other);
+        }
+        Event::Update(index) if models > 0 => world.update(&world.models[index % models].name.clone()),
+        Event::RemoveModel(index) if models > 0 => drop(world.models.remove(index % models)),
+        Event::Plan => world.apply(&world.plan()),
+        Event::PassTime => world.pass_time(),
+        _ => {}
+    }
+}
+
+fn after(events: Vec<Event>) -> World {
+    let mut world = World::default();
+    events.into_iter().enumerate().for_each(|(number, event)| happen(&mut world, number, event));
+    world
+}
+
+proptest! {
+    #[test]
+    fn the_plan_comes_to_rest_and_stays_there(events in vec(event(), 1..50)) {
+        let mut world = after(events);
+        world.settle();
+        let plan = world.plan();
+        prop_assert_eq!(&plan.changes, &[]);
+        let is_present = |id: &String| world.workers.iter().any(|worker| worker.id == *id && !worker.leaving);
+        for model in &world.models {
+            let sound = world.of(&model.name).filter(|replica| replica.placement.workers.iter().all(is_present));
+            prop_assert!(sound.count() >= model.least_replicas as usize || plan.shortfalls.contains_key(&model.name));
+            prop_assert!(world.of(&model.name).count() <= model.most_replicas.unwrap_or(u32::MAX) as usize);
+        }
+    }
+
+    #[test]
+    fn the_order_of_the_inputs_does_not_matter(events in vec(event(), 1..50)) {
+        let mut world = after(events);
+        let plan = world.plan();
+        world.models.reverse();
+        world.workers.reverse();
+        world.replicas.reverse();
+        prop_assert_eq!(world.plan(), plan);
+    }
+
+    #[test]
+    fn a_twin_of_a_lost_worker_takes_its_place(events in vec(event(), 1..40), lost in any::<usize>()) {
+        let mut world = after(events);
+        world.workers.iter_mut().for_each(|worker| (worker.leaving, worker.apart_from) = (false, Vec::new()));
+        world.settle();
+        let used: Vec<_> = world.replicas.iter().flat_map(|replica| replica.placement.workers.clone()).collect();
+        if used.is_empty() || !world.plan().shortfalls.is_empty() {
+            return Ok(());
+        }
+        let before = world.clone();
+        world.worker(&used[lost % used.len()]).id = "twin".into();
+        let plan = world.plan();
+        let Some(Change::Substitute { replica, workers, .. }) = plan.changes.first() else { panic!("{plan:?}") };
+        let old = &before.replicas.iter().find(|old| old.id == *replica).unwrap().placement.workers;
+        prop_assert_eq!(old.iter().zip(workers).filter(|(old, new)| old != new).count(), 1);
+    }
+}
