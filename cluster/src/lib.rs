@@ -1,6 +1,7 @@
 //! What the roles share: the store and its records, channels between roles, and the monitoring routes.
 
 mod backoff;
+mod handle;
 pub mod monitoring;
 mod records;
 pub mod rpc;
@@ -8,7 +9,9 @@ pub mod store;
 mod view;
 
 pub use backoff::Backoff;
+pub use handle::{Batch, Cluster, Leadership, Registration};
 pub use records::{
-    Dtype, Epoch, LoadFormat, ModelOptions, ModelSpec, Record, ReplicaRecord, ReplicaState, WorkerRecord,
+    Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Dtype, Epoch, Failure, FailureKind, LoadFormat, ModelOptions,
+    ModelSpec, ModelState, ModelStatus, Record, ReplicaRecord, ReplicaState, Restart, SetAside, WorkerRecord,
 };
-pub use view::{Cluster, View, ViewReceiver};
+pub use view::{Link, View, ViewReceiver};

@@ -9,7 +9,10 @@ use flotilla_proto::internal::{
     worker_server::{Worker, WorkerServer},
 };
 use tokio::net::TcpListener;
-use tonic::transport::{Channel, Endpoint, Error, Server, server::TcpIncoming};
+use tonic::{
+    service::Routes,
+    transport::{Channel, Endpoint, Error, Server, server::TcpIncoming},
+};
 
 /// The public body limit is the only one that a request should meet, and a step may admit many prompts at once.
 const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
@@ -35,16 +38,29 @@ pub fn worker_client(address: &str) -> Result<WorkerClient<Channel>, Error> {
     Ok(WorkerClient::new(channel(address, STREAM_WINDOW_BYTES)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
-/// Serves until the future is dropped.
-pub async fn serve_coordinator(listener: TcpListener, coordinator: impl Coordinator) -> Result<(), Error> {
-    let service = CoordinatorServer::new(coordinator).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    server().add_service(service).serve_with_incoming(incoming(listener)).await
+/// Where a role listens.
+pub struct Port {
+    pub listener: TcpListener,
+    /// Served over HTTP/1.1 or HTTP/2, beside gRPC.
+    pub routes: axum::Router,
+}
+
+impl From<TcpListener> for Port {
+    fn from(listener: TcpListener) -> Self {
+        Self { listener, routes: axum::Router::new() }
+    }
 }
 
 /// Serves until the future is dropped.
-pub async fn serve_worker(listener: TcpListener, worker: impl Worker) -> Result<(), Error> {
+pub async fn serve_coordinator(port: impl Into<Port>, coordinator: impl Coordinator) -> Result<(), Error> {
+    let service = CoordinatorServer::new(coordinator).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    serve(port.into(), Routes::new(service)).await
+}
+
+/// Serves until the future is dropped.
+pub async fn serve_worker(port: impl Into<Port>, worker: impl Worker) -> Result<(), Error> {
     let service = WorkerServer::new(worker).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    server().add_service(service).serve_with_incoming(incoming(listener)).await
+    serve(port.into(), Routes::new(service)).await
 }
 
 /// Accepted sockets with `TCP_NODELAY`, which `serve_with_incoming` does not set.
@@ -52,8 +68,14 @@ pub fn incoming(listener: TcpListener) -> TcpIncoming {
     TcpIncoming::from(listener).with_nodelay(Some(true))
 }
 
+async fn serve(port: Port, grpc: Routes) -> Result<(), Error> {
+    let routes = Routes::from(grpc.into_axum_router().reset_fallback().merge(port.routes));
+    server().add_routes(routes).serve_with_incoming(incoming(port.listener)).await
+}
+
 fn server() -> Server {
     Server::builder()
+        .accept_http1(true)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_concurrent_streams(None)

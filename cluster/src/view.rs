@@ -1,23 +1,48 @@
-//! Typed access to one cluster's records, and a copy of them that follows the store.
+//! A copy of a cluster's records.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
 
-use futures::StreamExt;
 use tokio::sync::watch;
 
 use crate::{
-    ModelSpec, Record, ReplicaRecord, ReplicaState, WorkerRecord,
-    store::{MemoryStore, Revision, Store, StoreError},
+    Assignment, CoordinatorRecord, Cordon, ModelSpec, ModelStatus, Record, ReplicaRecord, ReplicaState, Restart,
+    SetAside, WorkerRecord, handle::path, store::Revision,
 };
-
-const RELIST_DELAY: Duration = Duration::from_millis(200);
 
 /// Every record of a cluster, by name.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View {
     pub models: BTreeMap<String, ModelSpec>,
+    pub model_status: BTreeMap<String, ModelStatus>,
     pub workers: BTreeMap<String, WorkerRecord>,
+    pub set_aside: BTreeMap<String, SetAside>,
+    pub coordinators: BTreeMap<String, CoordinatorRecord>,
+    pub assignments: BTreeMap<String, Assignment>,
     pub replicas: BTreeMap<String, ReplicaRecord>,
+    pub cordons: BTreeMap<String, Cordon>,
+    pub restarts: BTreeMap<String, Restart>,
+    /// The id of the elected coordinator.
+    pub leader: Option<String>,
+    pub link: Link,
+    /// Rises each time the store comes back empty or from a backup. It is 0 until something joins the cluster.
+    pub incarnation: u64,
+    /// It never falls, even from one incarnation to the next.
+    pub revision: Revision,
+    /// When each record was last written, by its path.
+    pub(crate) written: BTreeMap<String, Revision>,
+}
+
+/// How far a view can be trusted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Link {
+    /// The store has not answered yet, and the view is empty.
+    #[default]
+    Connecting,
+    /// The store is away, and the view is as it last was.
+    Lost,
+    /// The store has just come back. Processes are registering again, so one that is absent may be alive.
+    Settling,
+    Live,
 }
 
 pub type ViewReceiver = watch::Receiver<View>;
@@ -28,139 +53,37 @@ impl View {
         self.replicas.values().filter(move |replica| replica.model == model && replica.state == ReplicaState::Serving)
     }
 
-    /// `path` is a key without the cluster's prefix. Kinds that this build does not know are skipped.
-    fn apply(&mut self, path: &str, value: Option<&[u8]>) {
+    /// When the record was last written.
+    pub fn revision_of<R: Record>(&self, name: &str) -> Option<Revision> {
+        self.written.get(&path::<R>(name)).copied()
+    }
+
+    /// `path` is a key without the cluster's prefix.
+    pub(crate) fn apply(&mut self, path: &str, value: Option<&[u8]>) {
         match path.split_once('/') {
             Some((ModelSpec::KIND, name)) => update(&mut self.models, name, value),
+            Some((ModelStatus::KIND, name)) => update(&mut self.model_status, name, value),
             Some((WorkerRecord::KIND, name)) => update(&mut self.workers, name, value),
+            Some((SetAside::KIND, name)) => update(&mut self.set_aside, name, value),
+            Some((CoordinatorRecord::KIND, name)) => update(&mut self.coordinators, name, value),
+            Some((Assignment::KIND, name)) => update(&mut self.assignments, name, value),
             Some((ReplicaRecord::KIND, name)) => update(&mut self.replicas, name, value),
+            Some((Cordon::KIND, name)) => update(&mut self.cordons, name, value),
+            Some((Restart::KIND, name)) => update(&mut self.restarts, name, value),
+            _ if value.is_some() => tracing::warn!(path, "ignoring a record of a kind that this build does not know"),
             _ => {}
         }
     }
 }
 
+/// A record that cannot be read keeps its last good value, so that a slip of an operator's hand unloads nothing.
 fn update<R: Record>(records: &mut BTreeMap<String, R>, name: &str, value: Option<&[u8]>) {
-    match value.map(serde_json::from_slice) {
-        Some(Ok(record)) => drop(records.insert(name.to_owned(), record)),
+    match value.map(serde_json::from_slice::<R>) {
+        Some(Ok(record)) if record.name() == name => drop(records.insert(name.to_owned(), record)),
+        Some(Ok(record)) => {
+            tracing::warn!(kind = R::KIND, name, "ignoring a record that calls itself {:?}", record.name())
+        }
         Some(Err(error)) => tracing::warn!(kind = R::KIND, name, %error, "ignoring a record that is not valid"),
         None => drop(records.remove(name)),
-    }
-}
-
-/// A handle on the records under `/flotilla/<cluster>/v1/`.
-#[derive(Clone)]
-pub struct Cluster {
-    store: Arc<dyn Store>,
-    prefix: Arc<str>,
-}
-
-impl Cluster {
-    pub fn new(store: Arc<dyn Store>, name: &str) -> Self {
-        Self { store, prefix: format!("/flotilla/{name}/v1/").into() }
-    }
-
-    /// A cluster whose roles all live in this process.
-    pub fn in_process() -> Self {
-        Self::new(Arc::new(MemoryStore::default()), "local")
-    }
-
-    pub async fn put<R: Record>(&self, record: &R) -> Result<Revision, StoreError> {
-        let key = self.key::<R>(record.name());
-        match serde_json::to_vec(record) {
-            Ok(value) => self.store.put(&key, value).await,
-            Err(source) => Err(StoreError::InvalidRecord { key, source }),
-        }
-    }
-
-    pub async fn delete<R: Record>(&self, name: &str) -> Result<Revision, StoreError> {
-        self.store.delete(&self.key::<R>(name)).await
-    }
-
-    /// The current records, kept up to date until the last receiver is dropped.
-    pub async fn view(&self) -> Result<ViewReceiver, StoreError> {
-        let (view, revision) = self.list().await?;
-        let (sender, receiver) = watch::channel(view);
-        let cluster = self.clone();
-        tokio::spawn(async move {
-            tokio::select! {
-                () = sender.closed() => {}
-                () = cluster.follow(&sender, revision) => {}
-            }
-        });
-        Ok(receiver)
-    }
-
-    fn key<R: Record>(&self, name: &str) -> String {
-        format!("{}{}/{name}", self.prefix, R::KIND)
-    }
-
-    async fn list(&self) -> Result<(View, Revision), StoreError> {
-        let listing = self.store.list(&self.prefix).await?;
-        let mut view = View::default();
-        for entry in &listing.entries {
-            view.apply(&entry.key[self.prefix.len()..], Some(&entry.value));
-        }
-        Ok((view, listing.revision))
-    }
-
-    async fn follow(&self, sender: &watch::Sender<View>, mut revision: Revision) {
-        loop {
-            if let Ok(mut changes) = self.store.watch(&self.prefix, revision).await {
-                while let Some(Ok(change)) = changes.next().await {
-                    revision = change.revision;
-                    sender.send_modify(|view| view.apply(&change.key[self.prefix.len()..], change.value.as_deref()));
-                }
-            }
-            tokio::time::sleep(RELIST_DELAY).await;
-            match self.list().await {
-                Ok((view, listed_at)) => {
-                    sender.send_replace(view);
-                    revision = listed_at;
-                }
-                Err(error) => tracing::warn!(%error, "cannot list the cluster's records"),
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn replica(id: &str, state: ReplicaState) -> ReplicaRecord {
-        ReplicaRecord { id: id.into(), model: "org/model".into(), state, ..ReplicaRecord::default() }
-    }
-
-    #[tokio::test]
-    async fn the_view_follows_writes_and_skips_what_it_cannot_read() {
-        let store = Arc::new(MemoryStore::default());
-        let cluster = Cluster::new(store.clone(), "test");
-        cluster.put(&ModelSpec { name: "org/model".into(), ..ModelSpec::default() }).await.unwrap();
-        cluster.put(&replica("a", ReplicaState::Serving)).await.unwrap();
-        let mut view = cluster.view().await.unwrap();
-        assert!(view.borrow().models.contains_key("org/model"));
-        let stored = store.get("/flotilla/test/v1/replicas/a").await.unwrap().unwrap().value;
-        assert!(String::from_utf8(stored).unwrap().contains(r#""state":"serving""#));
-
-        store.put("/flotilla/test/v1/replicas/broken", b"{".to_vec()).await.unwrap();
-        Cluster::new(store, "other").put(&replica("foreign", ReplicaState::Serving)).await.unwrap();
-        cluster.put(&replica("b", ReplicaState::Forming)).await.unwrap();
-        cluster.delete::<ReplicaRecord>("a").await.unwrap();
-        let view = view.wait_for(|view| !view.replicas.contains_key("a")).await.unwrap();
-        assert_eq!(view.replicas.keys().collect::<Vec<_>>(), ["b"]);
-        assert_eq!(view.serving_replicas("org/model").count(), 0);
-    }
-
-    #[tokio::test]
-    async fn a_view_whose_watch_was_compacted_lists_again() {
-        let cluster = Cluster::in_process();
-        let mut view = cluster.view().await.unwrap();
-        // Nothing here yields, so the view's task sees none of these writes until they are all made.
-        for index in 0..2000 {
-            cluster.put(&replica(&index.to_string(), ReplicaState::Serving)).await.unwrap();
-        }
-        assert!(view.borrow().replicas.is_empty());
-        view.changed().await.unwrap();
-        assert_eq!(view.borrow().replicas.len(), 2000);
     }
 }

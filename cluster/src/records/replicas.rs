@@ -21,6 +21,7 @@ pub struct Assignment {
     pub coordinator: CoordinatorRecord,
     pub model: ModelSpec,
     pub max_model_len: u32,
+    pub max_step_tokens: u32,
     pub vocabulary: usize,
     pub tp: u32,
     /// The layers of each stage.

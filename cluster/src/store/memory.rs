@@ -1,136 +1,182 @@
 //! The store of a cluster that lives in one process.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 
-use super::{Change, Changes, Entry, Listing, Revision, Store, StoreError};
+use super::{Change, Changes, Condition, Entry, Keys, LeaseId, Listing, Revision, Store, StoreError, Write};
 
 /// A watcher that falls further behind than this has to list again.
-const CHANGES_KEPT: usize = 1024;
+const REVISIONS_KEPT: usize = 1024;
 
 #[derive(Default)]
 pub struct MemoryStore {
-    state: watch::Sender<State>,
+    state: Arc<watch::Sender<State>>,
 }
 
 #[derive(Default)]
 struct State {
     revision: Revision,
     entries: BTreeMap<String, Entry>,
-    /// One change for each of the latest revisions.
-    history: VecDeque<Change>,
+    /// The changes of each of the latest revisions.
+    history: VecDeque<Vec<Change>>,
+    leases: HashMap<LeaseId, Lease>,
+    leases_granted: i64,
+}
+
+struct Lease {
+    life: Duration,
+    ends: Instant,
 }
 
 impl State {
-    fn record(&mut self, key: &str, value: Option<Vec<u8>>) {
-        self.revision.0 += 1;
-        if self.history.len() == CHANGES_KEPT {
-            self.history.pop_front();
+    fn meets(&self, condition: &Condition) -> bool {
+        match condition {
+            Condition::WrittenAt(key, revision) => self.entries.get(key).map(|entry| entry.revision) == *revision,
+            Condition::Holds(key, value) => self.entries.get(key).is_some_and(|entry| entry.value == *value),
         }
-        self.history.push_back(Change { key: key.to_owned(), value, revision: self.revision });
     }
 
-    /// `seen` must be below the current revision.
-    fn change_after(&self, seen: Revision) -> Result<Change, StoreError> {
+    fn write(&mut self, writes: Vec<Write>) -> Option<Revision> {
+        let revision = Revision(self.revision.0 + 1);
+        let apply = |write| match write {
+            Write::Put { key, value, lease } => {
+                let entry = Entry { key: key.clone(), value, revision, lease };
+                self.entries.insert(key, entry.clone());
+                Some(Change::Put(entry))
+            }
+            Write::Delete { key } => self.entries.remove(&key).map(|_| Change::Delete { key, revision }),
+        };
+        let changes: Vec<_> = writes.into_iter().filter_map(apply).collect();
+        if changes.is_empty() {
+            return None;
+        }
+        if self.history.len() == REVISIONS_KEPT {
+            self.history.pop_front();
+        }
+        self.history.push_back(changes);
+        self.revision = revision;
+        Some(revision)
+    }
+
+    fn end(&mut self, lease: LeaseId) {
+        self.leases.remove(&lease);
+        let held = self.entries.values().filter(|entry| entry.lease == Some(lease));
+        self.write(held.map(|entry| Write::Delete { key: entry.key.clone() }).collect());
+    }
+
+    fn changes_after(&self, seen: Revision, prefix: &str) -> Result<Vec<Change>, StoreError> {
         let behind = (self.revision.0 - seen.0) as usize;
-        let index = self.history.len().checked_sub(behind).ok_or(StoreError::Compacted(seen))?;
-        Ok(self.history[index].clone())
+        let first = self.history.len().checked_sub(behind).ok_or(StoreError::Compacted)?;
+        Ok(self.history.range(first..).flatten().filter(|change| change.key().starts_with(prefix)).cloned().collect())
+    }
+}
+
+/// Wakes the watchers if `action` raised the revision.
+fn modify<T>(state: &watch::Sender<State>, action: impl FnOnce(&mut State) -> T) -> T {
+    let mut outcome = None;
+    state.send_if_modified(|state| {
+        let before = state.revision;
+        outcome = Some(action(state));
+        state.revision != before
+    });
+    outcome.expect("send_if_modified calls its closure")
+}
+
+#[cfg(test)]
+impl MemoryStore {
+    pub fn compact(&self) {
+        modify(&self.state, |state| state.history.clear());
     }
 }
 
 #[async_trait]
 impl Store for MemoryStore {
-    async fn get(&self, key: &str) -> Result<Option<Entry>, StoreError> {
-        Ok(self.state.borrow().entries.get(key).cloned())
-    }
-
-    async fn list(&self, prefix: &str) -> Result<Listing, StoreError> {
+    async fn read(&self, keys: Keys<'_>) -> Result<Listing, StoreError> {
         let state = self.state.borrow();
-        let from_prefix = state.entries.range(prefix.to_owned()..).map(|(_, entry)| entry);
-        let entries = from_prefix.take_while(|entry| entry.key.starts_with(prefix)).cloned().collect();
+        let entries = match keys {
+            Keys::One(key) => state.entries.get(key).into_iter().cloned().collect(),
+            Keys::Under(prefix) => {
+                let from_prefix = state.entries.range(prefix.to_owned()..).map(|(_, entry)| entry);
+                from_prefix.take_while(|entry| entry.key.starts_with(prefix)).cloned().collect()
+            }
+        };
         Ok(Listing { revision: state.revision, entries })
     }
 
-    async fn put(&self, key: &str, value: Vec<u8>) -> Result<Revision, StoreError> {
-        let mut revision = Revision::default();
-        self.state.send_modify(|state| {
-            state.record(key, Some(value.clone()));
-            revision = state.revision;
-            state.entries.insert(key.to_owned(), Entry { key: key.to_owned(), value, revision });
-        });
-        Ok(revision)
-    }
-
-    async fn delete(&self, key: &str) -> Result<Revision, StoreError> {
-        let mut revision = Revision::default();
-        self.state.send_if_modified(|state| {
-            let existed = state.entries.remove(key).is_some();
-            if existed {
-                state.record(key, None);
+    async fn commit(&self, conditions: Vec<Condition>, writes: Vec<Write>) -> Result<Option<Revision>, StoreError> {
+        modify(&self.state, |state| {
+            let lapsed = |write: &Write| match write {
+                Write::Put { lease: Some(lease), .. } => !state.leases.contains_key(lease),
+                _ => false,
+            };
+            if !conditions.iter().all(|condition| state.meets(condition)) {
+                Err(StoreError::Conflict)
+            } else if writes.iter().any(lapsed) {
+                Err(StoreError::Refused("the lease has ended".into()))
+            } else {
+                Ok(state.write(writes))
             }
-            revision = state.revision;
-            existed
-        });
-        Ok(revision)
+        })
     }
 
     async fn watch(&self, prefix: &str, after: Revision) -> Result<Changes, StoreError> {
-        let changes = stream::unfold(Some((self.state.subscribe(), after)), |cursor| async move {
-            let (mut state, seen) = cursor?;
-            let change = state.wait_for(|state| state.revision > seen).await.ok()?.change_after(seen);
-            let cursor = change.as_ref().ok().map(|change| (state, change.revision));
-            Some((change, cursor))
+        let start = (self.state.subscribe(), after, prefix.to_owned());
+        let next = async |(mut receiver, mut seen, prefix): (watch::Receiver<State>, Revision, String)| loop {
+            let changes = match receiver.wait_for(|state| state.revision > seen).await {
+                Ok(state) => state.changes_after(std::mem::replace(&mut seen, state.revision), &prefix)?,
+                Err(_) => return Ok(None),
+            };
+            if !changes.is_empty() {
+                return Ok(Some((changes, (receiver, seen, prefix))));
+            }
+        };
+        Ok(stream::try_unfold(start, next).boxed())
+    }
+
+    async fn grant(&self, life: Duration) -> Result<LeaseId, StoreError> {
+        let mut ends = Instant::now() + life;
+        let lease = modify(&self.state, |state| {
+            state.leases_granted += 1;
+            let lease = LeaseId(state.leases_granted);
+            state.leases.insert(lease, Lease { life, ends });
+            lease
         });
-        let prefix = prefix.to_owned();
-        let wanted = move |change: &Result<Change, _>| change.as_ref().map_or(true, |it| it.key.starts_with(&prefix));
-        Ok(changes.filter(move |change| std::future::ready(wanted(change))).boxed())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn writes_raise_the_revision_and_lists_keep_to_the_prefix() {
-        let store = MemoryStore::default();
-        for (key, revision) in [("a/2", 1), ("b/1", 2), ("a/1", 3)] {
-            assert_eq!(store.put(key, key.into()).await.unwrap(), Revision(revision));
-        }
-        assert_eq!(store.delete("absent").await.unwrap(), Revision(3));
-        let listing = store.list("a/").await.unwrap();
-        assert_eq!(listing.revision, Revision(3));
-        assert_eq!(listing.entries.iter().map(|entry| &*entry.key).collect::<Vec<_>>(), ["a/1", "a/2"]);
-        assert_eq!(store.get("b/1").await.unwrap().unwrap().revision, Revision(2));
-        assert_eq!(store.delete("b/1").await.unwrap(), Revision(4));
-        assert_eq!(store.get("b/1").await.unwrap(), None);
+        let state = Arc::downgrade(&self.state);
+        tokio::spawn(async move {
+            loop {
+                sleep_until(ends).await;
+                let Some(state) = state.upgrade() else { return };
+                let renewed = modify(&state, |state| {
+                    let renewed = state.leases.get(&lease).map(|it| it.ends).filter(|&later| later > ends);
+                    if renewed.is_none() {
+                        state.end(lease);
+                    }
+                    renewed
+                });
+                let Some(later) = renewed else { return };
+                ends = later;
+            }
+        });
+        Ok(lease)
     }
 
-    #[tokio::test]
-    async fn a_watch_replays_what_it_missed_and_then_follows() {
-        let store = MemoryStore::default();
-        let seen = store.put("a/old", vec![]).await.unwrap();
-        store.put("a/new", vec![1]).await.unwrap();
-        let mut changes = store.watch("a/", seen).await.unwrap();
-        store.put("b/other", vec![]).await.unwrap();
-        store.delete("a/old").await.unwrap();
-        let put = Change { key: "a/new".into(), value: Some(vec![1]), revision: Revision(2) };
-        assert_eq!(changes.next().await.unwrap().unwrap(), put);
-        let deleted = Change { key: "a/old".into(), value: None, revision: Revision(4) };
-        assert_eq!(changes.next().await.unwrap().unwrap(), deleted);
+    async fn renew(&self, lease: LeaseId) -> Result<bool, StoreError> {
+        let extend = |lease: &mut Lease| lease.ends = Instant::now() + lease.life;
+        Ok(modify(&self.state, |state| state.leases.get_mut(&lease).map(extend).is_some()))
     }
 
-    #[tokio::test]
-    async fn a_watch_that_falls_too_far_behind_says_so_and_ends() {
-        let store = MemoryStore::default();
-        let mut changes = store.watch("", Revision(0)).await.unwrap();
-        for _ in 0..=CHANGES_KEPT {
-            store.put("key", vec![]).await.unwrap();
-        }
-        assert!(matches!(changes.next().await, Some(Err(StoreError::Compacted(Revision(0))))));
-        assert!(changes.next().await.is_none());
+    async fn revoke(&self, lease: LeaseId) -> Result<(), StoreError> {
+        modify(&self.state, |state| state.end(lease));
+        Ok(())
     }
 }

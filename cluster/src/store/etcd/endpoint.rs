@@ -1,0 +1,56 @@
+//! The address of one member of etcd.
+
+use std::{fmt, str::FromStr};
+
+use tonic::transport::Uri;
+
+const DEFAULT_PORT: u16 = 2379;
+
+/// Parsed from `http://host:port`, where the scheme and the port are optional.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint(pub(super) Uri);
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const ADVICE: &str = "give etcd's client address, such as http://127.0.0.1:2379";
+        let text = text.trim().to_lowercase();
+        if text.starts_with("https://") {
+            return Err("TLS to etcd is not supported; give an http:// address");
+        }
+        let authority = text.strip_prefix("http://").unwrap_or(&text).trim_end_matches('/');
+        let uri: Uri = format!("http://{authority}").parse().map_err(|_| ADVICE)?;
+        let host = uri.host().filter(|host| !host.is_empty()).ok_or(ADVICE)?;
+        let port = match authority.strip_prefix(host).ok_or(ADVICE)? {
+            "" => DEFAULT_PORT,
+            rest => {
+                rest.strip_prefix(':').and_then(|port| port.parse().ok()).filter(|&port| port != 0).ok_or(ADVICE)?
+            }
+        };
+        format!("http://{host}:{port}").parse().map(Self).map_err(|_| ADVICE)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.0.to_string().trim_end_matches('/'))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_parse_as_people_write_them() {
+        for text in ["http://etcd:2379", "HTTP://etcd:2379/", " etcd:2379\r", "etcd"] {
+            assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), "http://etcd:2379");
+        }
+        assert_eq!("[::1]:5".parse::<Endpoint>().unwrap().to_string(), "http://[::1]:5");
+        for text in ["", ":2379", "etcd:0", "etcd:99999", "etcd/v3", "a b", "ftp://etcd", "https://etcd", "me:pw@etcd"]
+        {
+            assert!(text.parse::<Endpoint>().is_err(), "{text}");
+        }
+    }
+}
