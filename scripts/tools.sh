@@ -1,9 +1,9 @@
 # shellcheck shell=bash
-# Sourced by the test and CI scripts. Installs Python and grpcurl from conda-forge into the user's cache, once, and
-# puts them first on PATH. It needs no root, and no Python or conda client beforehand.
+# Sourced by the test and CI scripts. Installs Python, grpcurl and etcd from conda-forge into the user's cache, once,
+# and puts them first on PATH. It needs no root, and no Python or conda client beforehand.
 
 scripts_folder=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-conda_packages=(python=3.12 pip grpcurl=1.9)
+conda_packages=(python=3.12 pip grpcurl=1.9 etcd=3.4)
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/flotilla/tools-$(echo "${conda_packages[*]}" | cksum | cut -d' ' -f1)
 
 # Unpacks Debian's pip, and whatever it needs that is not installed, into the folder $1 and makes it usable.
@@ -40,7 +40,7 @@ install_python_packages() {
 }
 
 if [ ! -e "$tools/complete" ]; then
-    echo "Installing Python and grpcurl into $tools" >&2
+    echo "Installing Python, grpcurl and etcd into $tools" >&2
     rm -rf "$tools"
     if command -v micromamba >/dev/null; then
         micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge "${conda_packages[@]}"

@@ -1,9 +1,10 @@
 //! Talks to a server's HTTP API.
 
+use futures::future::join_all;
 use reqwest::{RequestBuilder, Response};
 use serde_json::{Value, json};
 
-use crate::{Choice, MODEL, Server, assert_names, in_time, merged};
+use crate::{Choice, MODEL, Reference, assert_names, eventually, in_time, merged};
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
@@ -96,7 +97,50 @@ impl Events {
     }
 }
 
-impl Server {
+/// The HTTP port of a process.
+#[derive(Clone)]
+pub struct Api {
+    /// `http://HOST:PORT`.
+    pub url: String,
+    model: String,
+    client: reqwest::Client,
+}
+
+impl Api {
+    pub(crate) fn at(url: &str) -> Self {
+        let builder = reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0);
+        // With no certificates to read, a client costs next to nothing.
+        Self { url: url.to_owned(), model: MODEL.to_owned(), client: builder.tls_certs_only([]).build().unwrap() }
+    }
+
+    /// A copy that borrows nothing from its server or cluster.
+    pub fn api(&self) -> Self {
+        self.clone()
+    }
+
+    /// A copy whose requests name another model.
+    pub fn for_model(&self, model: &str) -> Self {
+        Self { model: model.to_owned(), ..self.clone() }
+    }
+
+    /// Whether a GET gives 200. A closed port is a no.
+    pub(crate) async fn answers(&self, path: &str) -> bool {
+        let response = in_time(path, self.client.get(format!("{}{path}", self.url)).send()).await;
+        response.is_ok_and(|response| response.status() == 200)
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        self.answers("/ready").await
+    }
+
+    pub async fn await_ready(&self) {
+        eventually(&format!("{} is ready", self.url), async || self.is_ready().await).await;
+    }
+
+    pub async fn await_unready(&self) {
+        eventually(&format!("{} is not ready", self.url), async || !self.is_ready().await).await;
+    }
+
     pub async fn get(&self, path: &str) -> Reply {
         Reply::to(self.client.get(format!("{}{path}", self.url))).await
     }
@@ -108,7 +152,7 @@ impl Server {
 
     /// A POST of `body`, with the model's name filled in.
     pub fn request_with(&self, path: &str, body: Value) -> RequestBuilder {
-        self.request(path).json(&merged(json!({"model": MODEL}), body))
+        self.request(path).json(&merged(json!({"model": self.model}), body))
     }
 
     pub async fn post(&self, path: &str, body: Value) -> Reply {
@@ -142,6 +186,13 @@ impl Server {
         let mut events = self.stream(json!({"prompt": [1, 2, 3], "max_tokens": 120_000, "ignore_eos": true})).await;
         events.next().await.unwrap();
         events
+    }
+
+    /// Asserts that the checkpoint being served gives `fixture`'s recorded answers.
+    pub async fn assert_answers_of(&self, fixture: &str) {
+        let cases = Reference::of(fixture).cases;
+        join_all(cases.iter().map(async |case| case.check(&self.choice(case.completion(json!({}))).await, fixture)))
+            .await;
     }
 
     pub async fn tokenize(&self, body: Value) -> Vec<u32> {

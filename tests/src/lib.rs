@@ -5,20 +5,27 @@
 mod answer;
 mod binary;
 mod checkpoint;
+mod cluster;
 mod http;
+mod hub;
+mod metrics;
 mod process;
 mod reference;
 mod server;
+mod wave;
 mod weights;
 
 use std::time::{Duration, Instant};
 
 pub use answer::{Choice, Logprobs, TOLERANCE, merged};
 pub use checkpoint::Checkpoint;
-pub use http::{CHAT, COMPLETIONS, Events, Reply};
+pub use cluster::{Cluster, Host, Network, Node, Status, StepProxy};
+pub use http::{Api, CHAT, COMPLETIONS, Events, Reply};
+pub use hub::{Hub, REPOSITORY};
 pub use process::{Finished, Process, flotilla, run};
 pub use reference::{Bf16Figures, Case, Reference, SMOLLM2, Step};
 pub use server::{MODEL, Server, serve};
+pub use wave::{Lane, SEQUENCES, STREAMS, Wave, under_load};
 pub use weights::Tensor;
 
 /// How long anything may take before it counts as a hang. Generous, so that a busy machine fails no test.
@@ -36,6 +43,11 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 /// Awaits `future`, and fails in place of hanging.
 pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
     tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// How often the workers that wrote `log` have read weights.
+fn shard_loads(log: &str) -> usize {
+    log.matches("loaded the shard").count()
 }
 
 /// Asserts that a message names each of `causes`, in any case.

@@ -1,5 +1,6 @@
 //! Starts, finds and signals the processes of a test.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::process::{ExitStatus, Stdio};
 
@@ -9,11 +10,16 @@ use tokio::process::Command;
 use crate::{binary, in_time};
 
 /// The binary under test, with `arguments` split at white space.
-///
-/// It leads its own process group, as under a shell, and dies with the test's thread even if that is killed.
 pub fn flotilla(arguments: &str) -> Command {
-    let mut command = Command::new(binary::path());
-    command.args(arguments.split_whitespace()).stdin(Stdio::null()).process_group(0);
+    let mut command = supervised(binary::path());
+    command.args(arguments.split_whitespace());
+    command
+}
+
+/// It leads its own process group, as under a shell, and dies with the test's thread even if that is killed.
+pub(crate) fn supervised(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.stdin(Stdio::null()).process_group(0);
     #[allow(unsafe_code)]
     // SAFETY: the closure makes one system call, which is safe between fork and exec.
     unsafe {
@@ -82,8 +88,22 @@ impl Process {
         Some(Self::read(id.try_into().ok()?)?.0)
     }
 
+    pub fn id(self) -> i32 {
+        self.id
+    }
+
+    /// Its own memory, without the pages of mapped files, which the kernel drops and reads again as it likes.
+    pub fn resident_bytes(self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id)).unwrap();
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        kibibytes.expect("the process has ended").trim().parse::<u64>().unwrap() * 1024
+    }
+
     /// Oldest first.
     pub fn children(self) -> Vec<Self> {
+        if !self.is_alive() {
+            return Vec::new();
+        }
         let mut children: Vec<Self> = fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| Self::read(entry.ok()?.file_name().to_str()?.parse().ok()?))

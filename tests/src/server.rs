@@ -2,15 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::ops::Deref;
 use std::process::{ExitStatus, Stdio};
 
-use futures::future::join_all;
-use serde_json::json;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::{Checkpoint, Process, Reference, eventually, flotilla, in_time};
+use crate::{Api, Checkpoint, Process, eventually, flotilla, in_time, shard_loads};
 
 /// The name under which [`serve`] serves every model.
 pub const MODEL: &str = "test-model";
@@ -29,16 +28,14 @@ pub fn serve(model: impl AsRef<OsStr>, flags: &str) -> Command {
     command
 }
 
-/// Dropping it kills its processes, and prints its log if the test is failing.
+/// Dereferences to its API. Dropping it kills its processes, and prints its log if the test is failing.
 pub struct Server {
-    /// `http://HOST:PORT`.
-    pub url: String,
     /// `HOST:PORT`.
     pub grpc_address: String,
     pub process: Process,
     /// In the order in which they were started.
     pub workers: Vec<Process>,
-    pub(crate) client: reqwest::Client,
+    api: Api,
     child: Child,
     log: NamedTempFile,
     checkpoint: Option<Checkpoint>,
@@ -88,22 +85,23 @@ impl Server {
             .unwrap_or_else(|| panic!("serve printed {line:?}"));
         let process = child.id().and_then(Process::with_id).unwrap_or_else(|| panic!("serve ended:\n{}", read_log()));
         Ok(Self {
-            url: url.to_owned(),
             grpc_address: grpc_address.to_owned(),
             process,
             workers: process.children(),
-            client: reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap(),
+            api: Api::at(url),
             child,
             log,
             checkpoint: None,
         })
     }
 
-    /// Asserts that the checkpoint being served gives `fixture`'s recorded answers.
-    pub async fn assert_answers_of(&self, fixture: &str) {
-        let cases = Reference::of(fixture).cases;
-        join_all(cases.iter().map(async |case| case.check(&self.choice(case.completion(json!({}))).await, fixture)))
-            .await;
+    fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.log.path()).unwrap_or_default()).into_owned()
+    }
+
+    /// How often its workers, past and present, have read weights.
+    pub fn shard_loads(&self) -> usize {
+        shard_loads(&self.log())
     }
 
     /// Waits until the server and all its workers are gone.
@@ -112,33 +110,20 @@ impl Server {
         eventually("the workers are gone", async || !self.workers.iter().any(|worker| worker.is_alive())).await;
         status
     }
+}
 
-    /// The sum of a metric over its labels.
-    pub async fn metric(&self, name: &str) -> f64 {
-        let text = self.get("/metrics").await.text;
-        text.lines()
-            .filter(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with([' ', '{'])))
-            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
-            .reduce(|sum, value| sum + value)
-            .unwrap_or_else(|| panic!("no {name} in:\n{text}"))
-    }
+impl Deref for Server {
+    type Target = Api;
 
-    pub async fn await_metric(&self, name: &str, value: f64) {
-        eventually(&format!("{name} is {value}"), async || self.metric(name).await == value).await;
-    }
-
-    /// Waits until no request is left and no page is in use.
-    pub async fn await_idle(&self) {
-        for name in ["flotilla_requests_waiting", "flotilla_requests_running", "flotilla_kv_pages_used"] {
-            self.await_metric(name, 0.0).await;
-        }
+    fn deref(&self) -> &Api {
+        &self.api
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let log = String::from_utf8_lossy(&fs::read(self.log.path()).unwrap_or_default()).into_owned();
-        for process in self.workers.iter().chain([&self.process]).rev() {
+        let log = self.log();
+        for process in self.process.children().iter().chain(&self.workers).chain([&self.process]).rev() {
             process.signal(libc::SIGKILL);
         }
         if std::thread::panicking() {

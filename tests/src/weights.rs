@@ -90,19 +90,22 @@ pub(crate) fn materialise(fixture: &Path, out: &Path) {
     let recipe: Recipe = read_json(&fixture.join(RECIPE));
     let stored = read(&fixture.join(STORED));
     for (file, entries) in recipe.files {
-        let (mut tensors, mut hasher) = (Tensors::new(), Sha256::new());
+        let (mut tensors, mut bytes) = (Tensors::new(), Vec::new());
         for (name, entry) in entries {
             let tensor = match entry {
                 Entry::Drawn(drawn) => drawn.draw(),
                 Entry::Stored {} => stored[&name].clone(),
             };
-            hasher.update(&tensor.bytes);
+            bytes.extend_from_slice(&tensor.bytes);
             tensors.insert(name, tensor);
         }
-        let digest: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-        assert_eq!(digest, recipe.sha256[&file], "{file} of {} does not match its recipe", fixture.display());
+        assert_eq!(sha256(&bytes), recipe.sha256[&file], "{file} of {} does not match its recipe", fixture.display());
         write(&out.join(file), &tensors);
     }
+}
+
+pub(crate) fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub(crate) fn read(path: &Path) -> Tensors {

@@ -1,92 +1,84 @@
-//! Workers that die or freeze, and servers that are told to go.
+//! `serve` with workers that die or freeze, and when it is told to go.
 
 use std::fs;
 use std::process::Stdio;
-use std::time::{Duration, Instant};
 
-use flotilla_tests::{COMPLETIONS, Checkpoint, Choice, Process, Reference, Reply, Server, eventually, in_time, serve};
+use flotilla_tests::{
+    COMPLETIONS, Checkpoint, Choice, Lane, Process, Reply, SEQUENCES, Server, Wave, eventually, in_time, merged, serve,
+};
 use serde_json::json;
 
-/// Far above the 3 s heartbeat, for busy machines, and far below any other deadline.
-const NOTICE: Duration = Duration::from_secs(20);
-
-async fn await_readiness(server: &Server, status: u16) {
-    eventually(&format!("/ready gives {status}"), async || server.get("/ready").await.status == status).await;
-}
-
-/// The clients of a lost worker get errors, and those who come after its replacement get answers.
-async fn assert_clients_get_errors(flags: &str, victim: usize, signal: i32) {
-    let mut server = Server::start(&Checkpoint::with_long_context(), flags).await;
-    let stream = server.endless_stream().await;
-    let request = json!({"prompt": "Hi", "max_tokens": 120_000, "ignore_eos": true});
-    let whole = tokio::spawn(Reply::to(server.request_with(COMPLETIONS, request)));
-    server.await_metric("flotilla_requests_running", 2.0).await;
-
-    let start = Instant::now();
+/// A lost worker is replaced, the others keep their weights, and every client gets its undisturbed answer.
+async fn assert_streams_resume(flags: &str, victim: usize, signal: i32) {
+    let mut server = Server::of("llama", flags).await;
+    let wave = Wave::start(&server).await;
     server.workers[victim].signal(signal);
-    assert!(stream.error().await.is_some(), "{flags}: the stream ended with no error");
-    whole.await.unwrap().assert_error(503, &["worker"]);
-    assert!(start.elapsed() < NOTICE, "{flags}: the errors took {:?}", start.elapsed());
+    wave.finish_resumed().await;
 
-    let request = json!({"prompt": "Hi", "max_tokens": 1});
-    eventually("it answers again", async || server.post(COMPLETIONS, request.clone()).await.status == 200).await;
-    let case = Reference::of("llama").case("tokens_70");
-    case.check(&server.choice(case.completion(json!({}))).await, "after a restart");
+    let alive: Vec<bool> = server.workers.iter().map(|worker| worker.is_alive()).collect();
+    assert_eq!(alive, (0..alive.len()).map(|worker| worker != victim).collect::<Vec<_>>(), "{flags}");
+    assert_eq!(server.shard_loads(), alive.len() + 1, "{flags}");
 
     server.workers = server.process.children();
     server.process.signal(libc::SIGTERM);
-    server.ended().await;
+    assert!(server.ended().await.success());
 }
 
 #[tokio::test]
-async fn a_killed_worker_gives_its_clients_an_error() {
-    for (flags, victim) in [("", 0), ("--pp 3", 0), ("--pp 3", 1), ("--pp 3", 2), ("--tp 2", 0), ("--tp 2 --pp 2", 3)] {
-        assert_clients_get_errors(flags, victim, libc::SIGKILL).await;
+async fn streams_outlive_a_killed_worker() {
+    for (flags, victim) in [("", 0), ("--pp 3", 0), ("--pp 3", 2), ("--tp 2", 0), ("--tp 2 --pp 2", 3)] {
+        assert_streams_resume(flags, victim, libc::SIGKILL).await;
     }
 }
 
 #[tokio::test]
-async fn a_frozen_worker_gives_its_clients_an_error() {
-    tokio::join!(
-        assert_clients_get_errors("", 0, libc::SIGSTOP),
-        assert_clients_get_errors("--tp 2", 1, libc::SIGSTOP),
-        assert_clients_get_errors("--pp 2", 0, libc::SIGSTOP),
-    );
+async fn streams_outlive_a_frozen_worker() {
+    for (flags, victim) in [("", 0), ("--tp 2", 1), ("--pp 2", 0)] {
+        assert_streams_resume(flags, victim, libc::SIGSTOP).await;
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_is_not_streamed_outlives_a_killed_worker() {
+    let server = Server::of("llama", "--pp 2").await;
+    let (lane, longer) = (Lane(1), json!({"max_tokens": 1000}));
+    let request = merged(lane.request(), longer);
+    let undisturbed = server.choice(request.clone()).await;
+    server.await_idle().await;
+
+    let whole = tokio::spawn(Reply::to(server.request_with(COMPLETIONS, request)));
+    eventually("it is decoding", async || server.metric("flotilla_kv_pages_used").await > 2.0).await;
+    server.workers[0].signal(libc::SIGKILL);
+    lane.check(&server, &Choice::all_in(&[whole.await.unwrap().ok()]), &[undisturbed]).await;
+    assert_eq!(server.resumes().await, 1);
 }
 
 #[tokio::test]
 async fn a_server_is_not_ready_until_a_lost_worker_is_replaced() {
     let checkpoint = Checkpoint::of("llama");
-    let server = Server::start(&checkpoint, "--pp 2").await;
+    let server = Server::start(&checkpoint, "--pp 2 --resume-timeout 1s").await;
     // Without its weights the replacement cannot load, which keeps the outage open.
     let (weights, hidden) = (checkpoint.file("model.safetensors"), checkpoint.file("hidden"));
     fs::rename(&weights, &hidden).unwrap();
 
     server.workers[1].signal(libc::SIGSTOP);
-    await_readiness(&server, 503).await;
+    server.await_unready().await;
     assert_eq!(server.get("/health").await.status, 200);
     server.post(COMPLETIONS, json!({"prompt": "Hi"})).await.assert_error(503, &[]);
 
     fs::rename(&hidden, &weights).unwrap();
-    await_readiness(&server, 200).await;
+    server.await_ready().await;
     server.assert_answers_of("llama").await;
     assert!(server.workers[0].is_alive() && !server.workers[1].is_alive());
 }
 
 #[tokio::test]
-async fn two_replicas_share_the_load_and_one_outlives_the_other() {
-    let server = Server::start(&Checkpoint::with_long_context(), "--dp 2 --max-num-seqs 1").await;
-    // A replica runs one request, so these are on different ones.
-    let streams = [server.endless_stream().await, server.endless_stream().await];
-
+async fn two_replicas_share_the_load_and_one_takes_over_from_the_other() {
+    let server = Server::of("llama", "--dp 2").await;
+    let wave = Wave::start(&server).await;
     server.workers[0].signal(libc::SIGKILL);
-    let (error, _, survivor) = futures::future::select_all(streams.map(|stream| Box::pin(stream.error()))).await;
-    assert!(error.is_some());
-    server.await_metric("flotilla_requests_running", 1.0).await;
-    drop(survivor);
-
-    assert_eq!(server.get("/ready").await.status, 200);
-    server.assert_answers_of("llama").await;
+    let resumes = wave.finish().await.resumes;
+    assert!((1..SEQUENCES).contains(&resumes), "{resumes} sequences were resumed");
 }
 
 #[tokio::test]

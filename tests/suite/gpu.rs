@@ -3,8 +3,9 @@
 //! The recorded tokens are forced through the decode path, and the logprobs of the recorded top five are compared.
 
 use std::env;
+use std::time::{Duration, Instant};
 
-use flotilla_tests::{COMPLETIONS, Checkpoint, Choice, Reference, Reply, SMOLLM2, Server};
+use flotilla_tests::{Choice, Reference, SMOLLM2, Server};
 use futures::future::join_all;
 use serde_json::json;
 
@@ -86,21 +87,44 @@ async fn smollm2() {
     check_bf16_rule(&server, &reference, "").await;
 }
 
+/// Kills each rank in turn in the middle of a stream, with CUDA graphs on.
+async fn check_killed_ranks(layout: &str, tokens: usize) {
+    let mut server = Server::of("llama", &flags(2, layout)).await;
+    for (round, victim) in server.workers.clone().into_iter().enumerate() {
+        let survivor = server.process.children().into_iter().find(|&worker| worker != victim).unwrap();
+        let request = json!({"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": true, "return_token_ids": true});
+        let mut events = server.stream(request).await;
+        let mut chunks = vec![events.next().await.unwrap(), events.next().await.unwrap()];
+
+        victim.signal(libc::SIGKILL);
+        let (mut last_chunk, mut pause) = (Instant::now(), Duration::ZERO);
+        while let Some(chunk) = events.next().await {
+            pause = pause.max(std::mem::replace(&mut last_chunk, Instant::now()).elapsed());
+            chunks.push(chunk);
+        }
+        println!("{layout}: the pause after SIGKILL of worker {round} was {pause:.2?}");
+
+        assert_eq!(Choice::all_in(&chunks)[0].ids.len(), tokens);
+        assert_eq!(server.resumes().await, round + 1);
+        assert!(survivor.is_alive() && !victim.is_alive());
+        assert_eq!(server.shard_loads(), 2 + round + 1, "the survivor loaded its shard again");
+    }
+    check_bf16_rule(&server, &Reference::of("llama"), &format!("{layout} after two kills")).await;
+
+    server.workers = server.process.children();
+    server.process.signal(libc::SIGTERM);
+    assert!(server.ended().await.success());
+}
+
 #[tokio::test]
 #[ignore = "needs a GPU"]
-async fn a_killed_tensor_rank_gives_an_error() {
-    let mut server = Server::start(&Checkpoint::of("llama"), &flags(2, "--tp 2")).await;
-    let request = json!({"prompt": [1, 2, 3], "max_tokens": 2000, "ignore_eos": true});
-    let whole = tokio::spawn(Reply::to(server.request_with(COMPLETIONS, request.clone())));
-    let mut events = server.stream(request).await;
-    events.next().await.unwrap();
-    server.await_metric("flotilla_requests_running", 2.0).await;
+async fn a_stream_outlives_a_killed_tensor_rank() {
+    // Ranks that share a card take turns at every collective, so these steps are slow.
+    check_killed_ranks("--tp 2", 64).await;
+}
 
-    server.workers[1].signal(libc::SIGKILL);
-    assert!(events.error().await.is_some(), "the stream ended with no error");
-    whole.await.unwrap().assert_error(503, &[]);
-
-    // The survivor was left waiting in a collective, and must still be able to go.
-    server.process.signal(libc::SIGTERM);
-    server.ended().await;
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_stream_outlives_a_killed_stage() {
+    check_killed_ranks("--pp 2", 400).await;
 }

@@ -27,6 +27,7 @@ mod bad_input;
 mod cancellation;
 mod checkpoints;
 mod clients;
+mod cluster;
 mod commands;
 mod failure;
 mod gpu;
