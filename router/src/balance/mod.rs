@@ -11,8 +11,9 @@ pub use self::prefix::{Prefixes, fingerprint};
 
 /// About 5 MB: the last 5,000 prompts or so of 4,000 tokens each.
 const REMEMBERED_MARKS: usize = 400_000;
-/// Fewer cached tokens than this do not make up for a longer queue.
+/// A lead of fewer cached tokens than this, or than this fraction of the prompt, does not make up for a longer queue.
 const WORTHWHILE_TOKENS: usize = 64;
+const WORTHWHILE_DIVISOR: usize = 8;
 /// Affinity may take a replica to this multiple of the mean, plus the slack, in load and in recent requests.
 const IMBALANCE: f64 = 1.25;
 const SLACK: f64 = 4.0;
@@ -56,7 +57,8 @@ impl Balancer {
         let mut field = self.standings(prefixes, candidates);
         drop_overloaded(&mut field);
         let best_match = field.iter().map(|standing| standing.matched).max()?;
-        field.retain(|standing| standing.matched + WORTHWHILE_TOKENS > best_match);
+        let worthwhile = WORTHWHILE_TOKENS.max(prefixes.0.last().map_or(0, |mark| mark.tokens) / WORTHWHILE_DIVISOR);
+        field.retain(|standing| standing.matched + worthwhile > best_match);
         let winner = match prefixes.0.iter().find(|mark| mark.tokens >= best_match + WORTHWHILE_TOKENS) {
             Some(new_text) => home_of(new_text.key, &field),
             None => field.iter().min_by(|a, b| a.load.cmp(&b.load).then(a.recent.total_cmp(&b.recent))),
@@ -106,7 +108,7 @@ fn drop_overloaded(field: &mut Vec<Standing>) {
 /// Rendezvous hashing among the least loaded, so that other routers send the same text to the same place.
 fn home_of(key: u64, field: &[Standing]) -> Option<&Standing> {
     let least = field.iter().map(|standing| standing.load).min()?;
-    let tolerated = least + least.min(2) + least / 4;
+    let tolerated = least + 1 + least.min(2) + least / 8;
     let near_least = field.iter().filter(|standing| standing.load <= tolerated);
     near_least.max_by_key(|standing| fingerprint((key, standing.replica)))
 }

@@ -82,8 +82,8 @@ fn a_conversation_returns_to_its_replica_through_any_router() {
 fn there_is_no_affinity_for_another_salt_an_emptied_cache_or_a_few_tokens() {
     for (tokens, salt, cache, expected) in [(500, "", 0, 0), (500, "other", 0, 1), (500, "", 1, 1), (40, "", 0, 1)] {
         let mut router = Balancer::default();
-        assert_eq!(router.choose(&prefixes(&[&text(1, tokens)]), &candidates(&[0, 1])), Some(0));
-        let mut field = candidates(&[1, 0]);
+        assert_eq!(router.choose(&prefixes(&[&text(1, tokens)]), &candidates(&[0, 2])), Some(0));
+        let mut field = candidates(&[2, 0]);
         field[0].cache ^= cache;
         assert_eq!(router.choose(&Prefixes::of(&text(1, tokens), salt), &field), Some(expected));
     }

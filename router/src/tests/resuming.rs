@@ -49,12 +49,12 @@ async fn an_answer_is_the_same_wherever_it_is_cut() {
         assert_eq!(stage.metric("resumes_total").await, 2);
 
         let [.., first, second] = &stage.coordinator.calls()[..] else { panic!("too few calls") };
-        assert_eq!(second.generated, ids("€EN.END")[..updates.saturating_sub(3)]);
+        assert_eq!(second.generated, ids("€EN.END")[..updates.saturating_sub(4)]);
         let (before, after) = (first.sampling.as_ref().unwrap(), second.sampling.as_ref().unwrap());
         assert_eq!((first.resumed, second.resumed, after.seed), (false, true, before.seed));
         assert_eq!(after.prompt_logprobs.is_some(), second.generated.is_empty());
     };
-    join_all((1..12).map(cut)).await;
+    join_all((1..13).map(cut)).await;
 }
 
 #[tokio::test]
