@@ -36,28 +36,40 @@ pub struct Router {
     service: Arc<Service>,
     cluster: Cluster,
     metrics: Metrics,
+    abandoned: CancellationToken,
 }
 
 impl Router {
     /// Registers the router's series in `metrics`, all of which it will serve.
     pub fn new(cluster: Cluster, limits: Limits, metrics: Metrics) -> Self {
-        Self { service: Arc::new(Service::new(limits, &metrics)), cluster, metrics }
+        Self {
+            service: Arc::new(Service::new(limits, &metrics)),
+            cluster,
+            metrics,
+            abandoned: CancellationToken::new(),
+        }
     }
 
     /// Serves whatever models the cluster has. After `shutdown` it accepts nothing new, and returns once the requests
     /// in flight have ended.
     pub async fn serve(self, listeners: Listeners, shutdown: CancellationToken) -> Result<(), Error> {
-        let Self { service, cluster, metrics } = self;
+        let Self { service, cluster, metrics, abandoned } = self;
+        let patience = service.limits.resume_timeout;
         let servers = futures::future::try_join(
             http::serve(listeners.http, service.clone(), metrics, shutdown.clone()),
             grpc::serve(listeners.grpc, service.clone(), shutdown),
         );
         tokio::select! {
             outcome = servers => outcome.map(drop),
-            () = catalog::follow(cluster.view(), &service.catalog, &service.metrics, service.limits.resume_timeout) => {
+            () = catalog::follow(cluster.view(), &service.catalog, &service.metrics, patience, &abandoned) => {
                 Err(Error::stopped("cluster's store", "it no longer reports changes"))
             }
         }
+    }
+
+    /// Ends every request now, open or held, with an error that says the server is stopping.
+    pub fn abandon(&self) {
+        self.abandoned.cancel();
     }
 
     /// Waits, while [`Router::serve`] runs, until this model can answer or its checkpoint has proved unreadable.

@@ -7,21 +7,24 @@ use std::{
 };
 
 use flotilla_cluster::{
-    Epoch, Link as StoreLink, ModelSpec, ModelState, ModelStatus, ReplicaRecord, ReplicaState, View, ViewReceiver,
+    Epoch, Link::Connecting, ModelSpec, ModelState, ModelStatus, ReplicaRecord, ReplicaState, View, ViewReceiver,
 };
 use flotilla_proto::internal::{Accepts, ReplicaPulse};
 use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Catalog, Entry, Version,
     loader::{Loader, Origin},
 };
 use crate::{
-    error::ErrorKind,
+    error::{ApiError, ErrorKind},
     link::{Link, News},
     metrics::RouterMetrics,
     pool::{Outlook, Pool, Replica},
 };
+
+const STOPPING: &str = "the server is stopping";
 
 /// What outlives one edition of the catalog.
 struct Follower<'a> {
@@ -41,12 +44,14 @@ struct KnownModel {
 /// A replica, and the pulse that it came in.
 type Report<'a> = (&'a ReplicaPulse, &'a News);
 
-/// Runs until the view ends. `patience` is how long a sequence may wait for a replica.
+/// Runs until the view ends. `patience` is how long a sequence may wait for a replica. Once `abandoned` is cancelled,
+/// every request fails, open or new.
 pub async fn follow(
     mut view: ViewReceiver,
     catalog: &watch::Sender<Catalog>,
     metrics: &RouterMetrics,
     patience: Duration,
+    abandoned: &CancellationToken,
 ) {
     let changed = Arc::new(Notify::new());
     let mut follower =
@@ -57,26 +62,41 @@ pub async fn follow(
         tokio::select! {
             outcome = view.changed() => if outcome.is_err() { return },
             () = changed.notified() => {}
+            () = abandoned.cancelled() => break,
         }
     }
+    catalog.send_replace(Catalog { entries: Vec::new(), closed: Some(STOPPING) });
+    follower.models.values().for_each(|known| known.close(&ErrorKind::Unavailable.because(STOPPING)));
+    // Without its links every call ends, and finds no pool to resume in.
+    drop(follower);
+    std::future::pending().await
 }
 
 pub fn unix_time() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64)
 }
 
+impl KnownModel {
+    fn close(&self, error: &ApiError) {
+        self.versions.values().for_each(|(_, pool)| pool.close(error.clone()));
+    }
+}
+
 impl Follower<'_> {
     fn catalog(&mut self, view: &View) -> Catalog {
+        if view.link == Connecting {
+            return Catalog::default();
+        }
         self.link_coordinators(view);
         for (name, known) in self.models.extract_if(|name, _| !view.models.contains_key(name)) {
             let removed = ErrorKind::UnknownModel.because(format!("The model `{name}` has been removed")).at("model");
-            known.versions.values().for_each(|(_, pool)| pool.close(removed.clone()));
+            known.close(&removed);
             self.metrics.forget_model(&name);
         }
         let news: Vec<_> = self.links.values().filter_map(Link::news).collect();
         let reports = latest_reports(&news);
         let entries = view.models.values().map(|spec| Arc::new(self.entry(spec, view, &reports))).collect();
-        Catalog { entries, is_listed: view.link != StoreLink::Connecting }
+        Catalog { entries, closed: None }
     }
 
     fn link_coordinators(&mut self, view: &View) {

@@ -15,11 +15,10 @@ use crate::{
     pool::Pool,
 };
 
-#[derive(Default)]
 pub struct Catalog {
     entries: Vec<Arc<Entry>>,
-    /// Whether the store has ever answered. Until then, no name is known to be wrong.
-    is_listed: bool,
+    /// Why it cannot say which models there are.
+    closed: Option<&'static str>,
 }
 
 pub struct Entry {
@@ -48,12 +47,20 @@ pub struct ModelCard {
     pub max_model_len: u32,
 }
 
+impl Default for Catalog {
+    fn default() -> Self {
+        Self { entries: Vec::new(), closed: Some("the cluster's store has not answered yet") }
+    }
+}
+
 impl Catalog {
     /// A request that names no model means the only one.
     pub fn find(&self, name: Option<&str>) -> ApiResult<&Arc<Entry>> {
+        if let Some(why) = self.closed {
+            return Err(ErrorKind::Unavailable.because(why));
+        }
         let served = || self.entries.iter().map(|entry| entry.name()).collect::<Vec<_>>().join(", ");
         match (name, &self.entries[..]) {
-            _ if !self.is_listed => Err(ErrorKind::Unavailable.because("the cluster's store has not answered yet")),
             (None, []) => Err(ErrorKind::Unavailable.because("no model is served yet")),
             (None, [only]) => Ok(only),
             (None, _) => Err(ErrorKind::Invalid.because(format!("`model` must be one of: {}", served())).at("model")),

@@ -115,3 +115,19 @@ async fn a_router_that_is_stopped_finishes_its_requests_even_through_a_resume() 
     assert_eq!(answer["choices"][0]["text"], "xxx");
     stage.served.await.unwrap().unwrap();
 }
+
+#[tokio::test]
+async fn a_router_that_cannot_wait_says_so_to_open_held_and_new_requests() {
+    let stage = Stage::new().await;
+    stage.coordinator.cue(Cue::Send(vec![Ok(update(&[97], None))]));
+    let open = stage.send(COMPLETE, STREAMED).await;
+    stage.go_down().await;
+    let (held, ()) = tokio::join!(stage.send(COMPLETE, STREAMED), async {
+        stage.await_metric("held_sequences", 1).await;
+        stage.router.abandon();
+    });
+    for response in [open, held, stage.send(COMPLETE, STREAMED).await] {
+        let text = response.text().await.unwrap();
+        assert!(text.contains("the server is stopping"), "{text}");
+    }
+}

@@ -35,6 +35,7 @@ struct Stage {
     coordinator: Scripted,
     replica: ReplicaPulse,
     spec: ModelSpec,
+    router: Router,
     shutdown: CancellationToken,
     served: JoinHandle<Result<(), Error>>,
     client: reqwest::Client,
@@ -97,7 +98,19 @@ impl Stage {
         let served = tokio::spawn(router.clone().serve(listeners, shutdown.clone()));
         router.ready(MODEL).await.unwrap();
         let client = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(60)).build().unwrap();
-        Self { http, grpc, cluster, coordinator, replica, spec, shutdown, served, client, _checkpoint: checkpoint }
+        Self {
+            http,
+            grpc,
+            cluster,
+            coordinator,
+            replica,
+            spec,
+            router,
+            shutdown,
+            served,
+            client,
+            _checkpoint: checkpoint,
+        }
     }
 
     async fn get(&self, path: &str) -> reqwest::Response {
