@@ -1,107 +1,133 @@
-//! The coordinator: it splits a model over workers, forms them into replicas and schedules their batches.
+//! The coordinator. Each one schedules the replicas assigned to it, and the elected one also makes the assignments.
 
 mod cache;
-mod layout;
+mod leader;
 mod metrics;
+mod peers;
+pub mod planner;
+mod reconciler;
 mod replica;
 mod scheduler;
 mod service;
+#[cfg(test)]
+mod tests;
+mod ticks;
 
 use std::{
-    io,
+    hash::{BuildHasher, RandomState},
     sync::{Mutex, MutexGuard, PoisonError},
-    thread,
+    time::Duration,
 };
 
-use flotilla_cluster::{Cluster, ModelSpec, ReplicaRecord, monitoring::Metrics, rpc, store::StoreError};
-use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::{net::TcpListener, runtime, sync::oneshot};
+use flotilla_cluster::{Cluster, CoordinatorRecord, Link, Registration, monitoring::Metrics};
+use flotilla_proto::internal::{BUILD, coordinator_server};
+use tokio_util::sync::CancellationToken;
 
-pub use layout::{Devices, Layout, LayoutError};
 use metrics::CoordinatorMetrics;
-use replica::{Assignment, Replica};
+use peers::Peers;
+use reconciler::Reconciler;
 use service::Service;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    #[error("the coordinator cannot start")]
-    Start(#[from] io::Error),
-    #[error("the coordinator's gRPC server failed")]
-    Server(#[from] tonic::transport::Error),
-    #[error("a replica's scheduler stopped unexpectedly")]
-    SchedulerStopped,
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub id: String,
+    /// The `host:port` at which others reach [`Coordinator::service`].
+    pub address: String,
+    /// How long the leader waits for more workers after one arrives.
+    pub arrival_wait: Duration,
+    /// How long a step may take, in place of the default for its kind of device.
+    pub step_timeout: Option<Duration>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            id: "coordinator".into(),
+            address: String::new(),
+            arrival_wait: Duration::from_secs(1),
+            step_timeout: None,
+        }
+    }
 }
 
 pub struct Coordinator {
     cluster: Cluster,
-    listener: TcpListener,
+    options: Options,
+    record: CoordinatorRecord,
     service: Service,
     metrics: CoordinatorMetrics,
-    /// How each replica's thread ended. A thread stops when its receiver is dropped.
-    replicas: FuturesUnordered<oneshot::Receiver<Result<(), Error>>>,
+    draining: CancellationToken,
 }
 
 impl Coordinator {
-    /// Routers will reach it at `listener`'s address.
-    pub fn new(cluster: Cluster, listener: TcpListener, metrics: &Metrics) -> Self {
-        let metrics = CoordinatorMetrics::register(metrics);
-        Self { cluster, listener, service: Service::default(), metrics, replicas: FuturesUnordered::new() }
-    }
-
-    /// Records the layout's replicas over `workers`, which has an id for each of [`Layout::workers`]. A replica
-    /// forms as soon as its workers are in the store, and again whenever it fails.
-    pub async fn assign(&mut self, spec: &ModelSpec, layout: &Layout, workers: &[String]) -> Result<(), Error> {
-        for workers in workers.chunks((layout.tp * layout.pp()) as usize) {
-            let mut record = ReplicaRecord {
-                id: format!("replica-{}", self.replicas.len()),
-                model: spec.name.clone(),
-                tp: layout.tp,
-                pp: layout.pp(),
-                workers: workers.to_vec(),
-                coordinator: self.listener.local_addr()?.to_string(),
-                ..ReplicaRecord::default()
-            };
-            record.epoch.revision = self.cluster.put(&record).await?.0;
-            let replica = Replica {
-                assignment: Assignment { spec: spec.clone(), layout: layout.clone() },
-                metrics: self.metrics.of(&record),
-                record,
-                cluster: self.cluster.clone(),
-                view: self.cluster.view().await?,
-                service: self.service.clone(),
-                service_runtime: runtime::Handle::current(),
-            };
-            self.replicas.push(spawn(replica)?);
-        }
-        Ok(())
-    }
-
-    /// Serves routers. Dropping the future stops every replica and fails its streams.
-    pub async fn serve(mut self) -> Result<(), Error> {
-        tokio::select! {
-            served = rpc::serve_coordinator(self.listener, self.service) => Ok(served?),
-            Some(ended) = self.replicas.next() => ended.unwrap_or(Err(Error::SchedulerStopped)),
-        }
-    }
-}
-
-/// A replica and its connections have a thread to themselves, so that no amount of client traffic delays a step.
-fn spawn(replica: Replica) -> io::Result<oneshot::Receiver<Result<(), Error>>> {
-    let (mut sender, receiver) = oneshot::channel();
-    thread::Builder::new().name(replica.record.id.clone()).spawn(move || {
-        let until_dropped = async {
-            tokio::select! {
-                ended = replica.run() => ended,
-                () = sender.closed() => Ok(()),
-            }
+    pub fn new(cluster: Cluster, options: Options, metrics: &Metrics) -> Self {
+        let record = CoordinatorRecord {
+            id: options.id.clone(),
+            // Tools that read JSON keep only 53 bits.
+            instance: RandomState::new().hash_one(&options.id) >> 11,
+            address: options.address.clone(),
+            build: BUILD.to_owned(),
+            draining: false,
         };
-        let runtime = runtime::Builder::new_current_thread().enable_all().build();
-        let ended = runtime.map_err(Error::Start).and_then(|runtime| runtime.block_on(until_dropped));
-        let _ = sender.send(ended);
-    })?;
-    Ok(receiver)
+        let (service, metrics) = (Service::new(record.instance), CoordinatorMetrics::register(metrics));
+        Self { cluster, options, record, service, metrics, draining: CancellationToken::new() }
+    }
+
+    /// Serve it at [`Options::address`] until [`Self::run`] returns.
+    pub fn service(&self) -> impl coordinator_server::Coordinator + use<> {
+        self.service.clone()
+    }
+
+    /// A coordinator is ready once it has read the store, whether or not it leads, and until it drains.
+    pub fn readiness(&self) -> impl Fn() -> Result<(), String> + Clone + Send + Sync + use<> {
+        let (view, draining) = (self.cluster.view(), self.draining.clone());
+        move || match view.borrow().link {
+            _ if draining.is_cancelled() => Err("this coordinator is draining".to_owned()),
+            Link::Connecting => Err("this coordinator has not reached etcd yet".to_owned()),
+            _ => Ok(()),
+        }
+    }
+
+    /// After `shutdown` it hands its replicas over and returns. Dropping the future stops them at once.
+    pub async fn run(self, shutdown: CancellationToken) {
+        let registration = self.cluster.register(self.record.clone());
+        let (peers, resign) = (Peers::new(self.record.clone()), CancellationToken::new());
+        let leading = leader::stand(&self.cluster, &self.record, self.options.arrival_wait, peers.down(), &resign);
+        let reconciler = Reconciler::new(&self.record, &self.service, &self.metrics, self.options.step_timeout);
+        let serving = async {
+            tokio::select! {
+                () = reconciler.run(self.cluster.view()) => {}
+                () = reconciler::publish(&self.cluster, &self.service) => {}
+                () = peers.watch(&self.cluster) => {}
+                () = self.drain(&shutdown, &registration, &peers) => {}
+            }
+            resign.cancel();
+        };
+        tokio::join!(leading, serving);
+        registration.revoke().await;
+    }
+
+    /// With nobody to hand its replicas to, it serves them until they are idle, and leaves them for the next.
+    async fn drain(&self, shutdown: &CancellationToken, registration: &Registration<CoordinatorRecord>, peers: &Peers) {
+        shutdown.cancelled().await;
+        self.draining.cancel();
+        registration.update(|record| record.draining = true);
+        let (view, down, mut ticks) = (self.cluster.view(), peers.down(), ticks::start());
+        loop {
+            let stations = self.service.stations();
+            let can_hand_over = {
+                let (view, down) = (view.borrow(), down.borrow());
+                let is_heir = |other: &CoordinatorRecord| {
+                    other.id != self.record.id && other.build == BUILD && !other.draining && !down.contains(other)
+                };
+                view.link != Link::Lost && view.coordinators.values().any(is_heir)
+            };
+            if stations.iter().all(|station| !can_hand_over && station.sequences() == 0) {
+                return;
+            }
+            ticks.tick().await;
+        }
+    }
 }
 
 /// No lock here guards an invariant that a panic could break.

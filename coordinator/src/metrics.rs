@@ -1,7 +1,7 @@
 //! What a coordinator shows at `/metrics`.
 
 use flotilla_cluster::{
-    ReplicaRecord,
+    Assignment,
     monitoring::{Metrics, label_value},
 };
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
@@ -9,6 +9,10 @@ use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge}
 use crate::scheduler::Stats;
 
 type Labels = [(&'static str, String); 2];
+
+fn labels(replica: &Assignment) -> Labels {
+    [("model", label_value(&replica.model.name)), ("replica", label_value(&replica.id))]
+}
 
 pub struct CoordinatorMetrics {
     running: Family<Labels, Gauge>,
@@ -39,8 +43,19 @@ impl CoordinatorMetrics {
         }
     }
 
-    pub fn of(&self, replica: &ReplicaRecord) -> ReplicaMetrics {
-        let labels = [("model", label_value(&replica.model)), ("replica", label_value(&replica.id))];
+    /// Replicas come and go for as long as the process runs, so their series must go too.
+    pub fn forget(&self, replica: &Assignment) {
+        let labels = labels(replica);
+        for gauges in [&self.running, &self.waiting, &self.pages, &self.pages_used] {
+            gauges.remove(&labels);
+        }
+        for counters in [&self.steps, &self.preemptions, &self.computed_tokens, &self.cached_tokens, &self.failures] {
+            counters.remove(&labels);
+        }
+    }
+
+    pub fn of(&self, replica: &Assignment) -> ReplicaMetrics {
+        let labels = labels(replica);
         ReplicaMetrics {
             running: self.running.get_or_create_owned(&labels),
             waiting: self.waiting.get_or_create_owned(&labels),
@@ -86,10 +101,14 @@ impl ReplicaMetrics {
         self.counted = stats;
     }
 
-    pub fn epoch_failed(&mut self) {
+    pub fn clear_load(&mut self) {
         self.counted = Stats::default();
         self.observe(Stats::default());
         self.pages.set(0);
+    }
+
+    pub fn epoch_failed(&mut self) {
+        self.clear_load();
         self.failures.inc();
     }
 }

@@ -26,6 +26,10 @@ pub struct ModelSpec {
     /// Rises with every update, so that repeating one tries a halted rollout again.
     pub generation: u64,
     pub options: ModelOptions,
+    /// What a coordinator's flags last asked for, with the revision as it was typed. A coordinator that starts with the
+    /// same flags leaves later updates alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub declared: Option<Box<Self>>,
 }
 
 impl Default for ModelSpec {
@@ -40,6 +44,7 @@ impl Default for ModelSpec {
             max_replicas: None,
             generation: 0,
             options: ModelOptions::default(),
+            declared: None,
         }
     }
 }

@@ -2,28 +2,41 @@
 
 use std::time::Duration;
 
-use flotilla_cluster::LoadFormat;
+use flotilla_cluster::{Assignment, FailureKind, LoadFormat};
 use flotilla_proto::internal::{Allocate, BUILD, Join, Load, Loaded, PAGE_TOKENS, Placement, command, report};
 
 use super::{
-    Assignment,
-    links::{Failure, Heard, Links, Rank, TICK},
+    breakdown::{Breakdown, Rank},
+    links::{Heard, Links},
 };
-use crate::scheduler;
+use crate::{scheduler, ticks::TICK};
 
 /// Loading may read hundreds of gigabytes from a slow disk; the other rounds compile kernels and warm up.
 const LOAD_DEADLINE: Duration = Duration::from_secs(3600);
 const JOIN_DEADLINE: Duration = Duration::from_secs(300);
 const ALLOCATE_DEADLINE: Duration = Duration::from_secs(600);
+/// Joining gets this many steps' deadlines, if that is less.
+const JOIN_STEPS: u32 = 3;
 
-pub async fn form(links: &mut Links, assignment: &Assignment) -> Result<scheduler::Config, Failure> {
-    let options = &assignment.spec.options;
-    let width = assignment.layout.tp as usize;
+struct Round {
+    task: &'static str,
+    /// How long it may go without progress.
+    deadline: Duration,
+}
+
+pub async fn form(
+    links: &mut Links,
+    assignment: &Assignment,
+    step_deadline: Duration,
+) -> Result<scheduler::Config, Breakdown> {
+    let options = &assignment.model.options;
+    let width = assignment.tp as usize;
 
     for rank in links.ranks() {
         links.send(rank, command::Kind::Load(load(assignment, rank)));
     }
-    let tickets: Vec<Loaded> = gather(links, "load its weights", LOAD_DEADLINE, |report| match report {
+    let round = Round { task: "load its weights", deadline: LOAD_DEADLINE };
+    let tickets: Vec<Loaded> = gather(links, round, |report| match report {
         report::Kind::Loaded(loaded) => Some(loaded),
         _ => None,
     })
@@ -34,7 +47,9 @@ pub async fn form(links: &mut Links, assignment: &Assignment) -> Result<schedule
         let tensor_ticket = tickets[index - index % width].tensor_ticket.clone();
         links.send(rank, command::Kind::Join(Join { tensor_ticket, upstream_ticket: upstream.unwrap_or_default() }));
     }
-    let capacities = gather(links, "join the other ranks", JOIN_DEADLINE, |report| match report {
+    let deadline = JOIN_DEADLINE.min(step_deadline.saturating_mul(JOIN_STEPS));
+    let round = Round { task: "join the other ranks", deadline };
+    let capacities = gather(links, round, |report| match report {
         report::Kind::Joined(joined) => Some(joined.page_capacity),
         _ => None,
     })
@@ -47,10 +62,11 @@ pub async fn form(links: &mut Links, assignment: &Assignment) -> Result<schedule
             "its weights leave no room for even {PAGE_TOKENS} tokens of KV; raise --gpu-memory-utilization, lower \
              --max-num-batched-tokens, or spread the model over more devices"
         );
-        return Err(Failure { rank: tightest, cause });
+        return Err(Breakdown::new(FailureKind::Load, tightest, cause));
     }
     links.broadcast(command::Kind::Allocate(Allocate { pages }));
-    let graphs = gather(links, "allocate its KV pages and warm up", ALLOCATE_DEADLINE, |report| match report {
+    let round = Round { task: "allocate its KV pages and warm up", deadline: ALLOCATE_DEADLINE };
+    let graphs = gather(links, round, |report| match report {
         report::Kind::Ready(ready) => Some(ready.graph_sizes),
         _ => None,
     })
@@ -58,17 +74,17 @@ pub async fn form(links: &mut Links, assignment: &Assignment) -> Result<schedule
 
     let usable = |size: &u32| options.cuda_graphs && graphs.iter().all(|sizes| sizes.contains(size));
     Ok(scheduler::Config {
-        stages: assignment.layout.stages.len(),
+        stages: assignment.stages.len(),
         pages,
         max_sequences: options.max_num_seqs,
-        max_step_tokens: assignment.max_step_tokens() as usize,
+        max_step_tokens: assignment.max_step_tokens as usize,
         graph_sizes: graphs.first().into_iter().flatten().copied().filter(usable).collect(),
     })
 }
 
 fn load(assignment: &Assignment, Rank(index): Rank) -> Load {
-    let Assignment { spec, layout, .. } = assignment;
-    let stage = index / layout.tp as usize;
+    let spec = &assignment.model;
+    let stage = index / assignment.tp as usize;
     Load {
         build: BUILD.to_owned(),
         model: spec.source.clone(),
@@ -77,15 +93,15 @@ fn load(assignment: &Assignment, Rank(index): Rank) -> Load {
         dummy_weights: spec.options.load_format == LoadFormat::Dummy,
         placement: Some(Placement {
             stage: stage as u32,
-            stages: layout.pp(),
-            tensor_rank: index as u32 % layout.tp,
-            tensor_ranks: layout.tp,
-            first_layer: layout.stages[stage].start as u32,
-            end_layer: layout.stages[stage].end as u32,
+            stages: assignment.pp(),
+            tensor_rank: index as u32 % assignment.tp,
+            tensor_ranks: assignment.tp,
+            first_layer: assignment.stages[stage].start as u32,
+            end_layer: assignment.stages[stage].end as u32,
         }),
-        max_model_len: layout.max_model_len,
+        max_model_len: assignment.max_model_len,
         max_sequences: spec.options.max_num_seqs,
-        max_step_tokens: assignment.max_step_tokens(),
+        max_step_tokens: assignment.max_step_tokens,
         memory_utilization: spec.options.gpu_memory_utilization,
     }
 }
@@ -93,23 +109,34 @@ fn load(assignment: &Assignment, Rank(index): Rank) -> Load {
 /// One answer from every rank, in the order of the ranks.
 async fn gather<T>(
     links: &mut Links,
-    task: &str,
-    deadline: Duration,
+    Round { task, deadline }: Round,
     extract: impl Fn(report::Kind) -> Option<T>,
-) -> Result<Vec<T>, Failure> {
+) -> Result<Vec<T>, Breakdown> {
     let mut answers: Vec<Option<T>> = links.ranks().map(|_| None).collect();
-    let mut waited = Duration::ZERO;
+    let (mut waited, mut progress) = (Duration::ZERO, links.progress());
     while let Some(missing) = answers.iter().position(Option::is_none) {
         if waited >= deadline {
-            return Err(Failure { rank: Rank(missing), cause: format!("it did not {task} within {deadline:?}") });
+            let others = links.ranks().filter(|rank| answers[rank.0].is_none()).collect();
+            let cause = format!("it did not {task} within {deadline:?}");
+            return Err(Breakdown { kind: FailureKind::Stuck, rank: Rank(missing), others, cause });
         }
-        match links.next().await? {
-            Heard::Tick => waited += TICK,
+        match links.next().await.map_err(outside_a_step)? {
+            Heard::Tick if progress == links.progress() => waited += TICK,
+            Heard::Tick => (waited, progress) = (Duration::ZERO, links.progress()),
             Heard::Report(rank, report) => {
-                let wrong = || Failure { rank, cause: format!("it answered out of turn when asked to {task}") };
-                answers[rank.0] = Some(extract(report).ok_or_else(wrong)?);
+                let wrong = || format!("it answered out of turn when asked to {task}");
+                let answer = extract(report).ok_or_else(|| Breakdown::new(FailureKind::Crash, rank, wrong()))?;
+                answers[rank.0] = Some(answer);
             }
         }
     }
     Ok(answers.into_iter().flatten().collect())
+}
+
+/// Before the first step, a worker's own fault means that it cannot hold this model.
+fn outside_a_step(breakdown: Breakdown) -> Breakdown {
+    match breakdown.kind {
+        FailureKind::Crash => Breakdown { kind: FailureKind::Load, ..breakdown },
+        _ => breakdown,
+    }
 }

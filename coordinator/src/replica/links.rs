@@ -1,34 +1,25 @@
 //! The streams to a replica's workers in one epoch, and the watch on their heartbeats.
 
-use std::{error::Error, time::Duration};
+use std::{error::Error, sync::Arc, time::Duration};
 
-use flotilla_cluster::{WorkerRecord, rpc};
-use flotilla_proto::internal::{Command, Epoch, Report, command, report};
+use flotilla_cluster::{FailureKind, rpc};
+use flotilla_proto::internal::{Command, Epoch, Heartbeat, Phase, Report, command, report};
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream, SelectAll},
 };
-use tokio::{
-    sync::mpsc,
-    time::{Instant, Interval, MissedTickBehavior, interval_at},
-};
+use tokio::{sync::mpsc, time::Interval};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
-/// Waiting is counted in ticks, so that time for which this process was itself suspended counts against nobody.
-pub const TICK: Duration = Duration::from_millis(100);
-const SILENCE_LIMIT: Duration = Duration::from_secs(3);
+use super::breakdown::{Breakdown, Rank};
+use crate::{
+    service::Station,
+    ticks::{self, SILENCE_LIMIT, TICK},
+};
 
-/// A worker's position in its replica: stage by stage, then by tensor rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rank(pub usize);
-
-/// Why an epoch ended.
-#[derive(Debug)]
-pub struct Failure {
-    pub rank: Rank,
-    pub cause: String,
-}
+/// When a rank dies or faults, its neighbours may say that they lost it before its own news arrives.
+const WAIT_FOR_ROOT_CAUSE: Duration = Duration::from_millis(300);
 
 pub enum Heard {
     Report(Rank, report::Kind),
@@ -38,34 +29,38 @@ pub enum Heard {
 struct Link {
     commands: mpsc::UnboundedSender<Command>,
     silent_for: Duration,
-    last_finished_step: u64,
+    has_spoken: bool,
+    heartbeat: Heartbeat,
 }
 
 pub struct Links {
     epoch: Epoch,
+    station: Arc<Station>,
     links: Vec<Link>,
     reports: SelectAll<BoxStream<'static, (Rank, Result<Report, Status>)>>,
     ticks: Interval,
+    /// A rank's word that it lost another, and how long ago that came.
+    symptom: Option<(Breakdown, Duration)>,
 }
 
 impl Links {
     /// Dropping the links closes the streams, which ends the epoch on every worker.
-    pub fn open(epoch: Epoch, workers: &[WorkerRecord]) -> Result<Self, Failure> {
-        let mut ticks = interval_at(Instant::now() + TICK, TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    pub fn open(epoch: Epoch, station: Arc<Station>) -> Result<Self, Breakdown> {
         let (mut links, mut reports) = (Vec::new(), SelectAll::new());
-        for (index, worker) in workers.iter().enumerate() {
+        for (index, worker) in station.assignment.workers.iter().enumerate() {
             let rank = Rank(index);
-            let mut client = rpc::worker_client(&worker.address)
-                .map_err(|error| Failure { rank, cause: format!("its address is not valid: {error}") })?;
+            let mut client = rpc::worker_client(&worker.address).map_err(|error| {
+                Breakdown::new(FailureKind::Lost, rank, format!("its address is not valid: {error}"))
+            })?;
             let (commands, receiver) = mpsc::unbounded_channel();
             let call = async move { client.control(UnboundedReceiverStream::new(receiver)).await };
             let replies = stream::once(call).map_ok(tonic::Response::into_inner).try_flatten();
             let end = stream::once(async { Err(Status::unavailable("it closed its stream")) });
             reports.push(replies.chain(end).map(move |report| (rank, report)).boxed());
-            links.push(Link { commands, silent_for: Duration::ZERO, last_finished_step: 0 });
+            let (silent_for, heartbeat) = Default::default();
+            links.push(Link { commands, silent_for, has_spoken: false, heartbeat });
         }
-        Ok(Self { epoch, links, reports, ticks })
+        Ok(Self { epoch, station, links, reports, ticks: ticks::start(), symptom: None })
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
@@ -83,53 +78,83 @@ impl Links {
         }
     }
 
-    /// The first of the ranks that have finished the fewest steps.
-    pub fn slowest(&self) -> Rank {
-        self.ranks().min_by_key(|rank| self.links[rank.0].last_finished_step).unwrap_or(Rank(0))
+    /// The ranks that have finished the fewest steps, in the first stage that has any: later stages wait for it.
+    pub fn slowest(&self) -> Vec<Rank> {
+        let width = self.station.assignment.tp as usize;
+        let place = |rank: &Rank| (self.links[rank.0].heartbeat.last_finished_step, rank.0 / width);
+        let last = self.ranks().map(|rank| place(&rank)).min();
+        self.ranks().filter(|rank| Some(place(rank)) == last).collect()
+    }
+
+    /// Changes for as long as any rank is getting on with its download or its weights.
+    pub fn progress(&self) -> u64 {
+        self.links.iter().fold(0, |sum, link| sum.wrapping_add(link.heartbeat.done_bytes))
     }
 
     /// The next tick, or report other than a heartbeat. Nothing is lost if the future is dropped.
-    pub async fn next(&mut self) -> Result<Heard, Failure> {
+    pub async fn next(&mut self) -> Result<Heard, Breakdown> {
         loop {
             tokio::select! {
                 Some((rank, report)) = self.reports.next() => {
-                    let report = report.map_err(|status| Failure { rank, cause: describe(&status) })?;
+                    let report = report.map_err(|status| Breakdown::new(FailureKind::Lost, rank, describe(&status)))?;
                     if let Some(kind) = self.note(rank, report)? {
                         return Ok(Heard::Report(rank, kind));
                     }
                 }
-                _ = self.ticks.tick() => return self.count_silence().map(|()| Heard::Tick),
+                _ = self.ticks.tick() => return self.tick().map(|()| Heard::Tick),
             }
         }
     }
 
-    fn note(&mut self, rank: Rank, report: Report) -> Result<Option<report::Kind>, Failure> {
+    fn note(&mut self, rank: Rank, report: Report) -> Result<Option<report::Kind>, Breakdown> {
+        let (width, ranks) = (self.station.assignment.tp as usize, self.links.len());
         let link = &mut self.links[rank.0];
-        link.silent_for = Duration::ZERO;
+        (link.silent_for, link.has_spoken) = (Duration::ZERO, true);
         let is_current = report.epoch == Some(self.epoch);
         match report.kind {
             // A worker that refuses this epoch may answer under another.
-            Some(report::Kind::Fault(fault)) => Err(Failure { rank, cause: fault.message }),
-            Some(report::Kind::Heartbeat(heartbeat)) if is_current => {
-                link.last_finished_step = heartbeat.last_finished_step;
+            Some(report::Kind::Fault(fault)) => {
+                let breakdown = Breakdown::from_fault(fault, rank, width, ranks);
+                if breakdown.kind != FailureKind::Cut {
+                    return Err(breakdown);
+                }
+                self.symptom.get_or_insert((breakdown, Duration::ZERO));
                 Ok(None)
             }
-            kind => Ok(kind.filter(|_| is_current)),
+            Some(report::Kind::Heartbeat(heartbeat)) if heartbeat.phase() == Phase::Stuck => {
+                Err(Breakdown::new(FailureKind::Stuck, rank, "its device is stuck in an earlier epoch"))
+            }
+            Some(report::Kind::Heartbeat(heartbeat)) if is_current => {
+                link.heartbeat = heartbeat;
+                Ok(None)
+            }
+            kind => Ok(kind.filter(|_| is_current && self.symptom.is_none())),
         }
     }
 
-    fn count_silence(&mut self) -> Result<(), Failure> {
+    fn tick(&mut self) -> Result<(), Breakdown> {
         for (index, link) in self.links.iter_mut().enumerate() {
             link.silent_for += TICK;
             if link.silent_for >= SILENCE_LIMIT {
-                return Err(Failure { rank: Rank(index), cause: format!("no heartbeat for {SILENCE_LIMIT:?}") });
+                let cause = format!("no heartbeat for {SILENCE_LIMIT:?}");
+                return Err(Breakdown::new(FailureKind::Lost, Rank(index), cause));
             }
+        }
+        let has_waited = |(_, waited): &mut (Breakdown, Duration)| {
+            *waited += TICK;
+            *waited >= WAIT_FOR_ROOT_CAUSE
+        };
+        if let Some((breakdown, _)) = self.symptom.take_if(has_waited) {
+            return Err(breakdown);
+        }
+        if self.links.iter().all(|link| link.has_spoken) {
+            self.station.hear(self.links.iter().map(|link| link.heartbeat).collect());
         }
         Ok(())
     }
 }
 
-fn describe(status: &Status) -> String {
+pub fn describe(status: &Status) -> String {
     match std::iter::successors(status.source(), |&error| error.source()).last() {
         Some(root) => format!("its connection broke ({root})"),
         None => status.message().to_owned(),

@@ -2,23 +2,28 @@
 
 use std::{convert::Infallible, time::Duration};
 
+use flotilla_cluster::FailureKind;
 use flotilla_proto::internal::{command, report};
 
-use super::links::{Failure, Heard, Links, TICK};
+use super::{
+    breakdown::Breakdown,
+    links::{Heard, Links},
+};
 use crate::{
     metrics::ReplicaMetrics,
     scheduler::Scheduler,
     service::{Event, Port},
+    ticks::TICK,
 };
 
 /// Runs until a worker fails, or a step takes longer than `deadline`.
 pub async fn run(
-    mut scheduler: Scheduler,
+    scheduler: &mut Scheduler,
     links: &mut Links,
     port: &mut Port,
     metrics: &mut ReplicaMetrics,
     deadline: Duration,
-) -> Result<Infallible, Failure> {
+) -> Result<Infallible, Breakdown> {
     let mut waited = Duration::ZERO;
     loop {
         let mut outputs = Vec::new();
@@ -26,20 +31,24 @@ pub async fn run(
             heard = links.next() => match (heard?, scheduler.awaited_step()) {
                 (Heard::Report(rank, report::Kind::StepDone(done)), _) => {
                     waited = Duration::ZERO;
-                    outputs = scheduler.absorb(done).map_err(|error| Failure { rank, cause: error.to_string() })?;
+                    let absorbed = scheduler.absorb(done);
+                    outputs = absorbed.map_err(|error| Breakdown::new(FailureKind::Crash, rank, error.to_string()))?;
                 }
-                (Heard::Report(rank, _), _) => return Err(Failure { rank, cause: "it answered out of turn".into() }),
+                (Heard::Report(rank, _), _) => {
+                    return Err(Breakdown::new(FailureKind::Crash, rank, "it answered out of turn"));
+                }
                 (Heard::Tick, Some(step)) if waited >= deadline => {
                     let cause = format!("it did not finish step {step} within {deadline:?}");
-                    return Err(Failure { rank: links.slowest(), cause });
+                    let others = links.slowest();
+                    return Err(Breakdown { kind: FailureKind::Stuck, rank: others[0], others, cause });
                 }
                 (Heard::Tick, Some(_)) => waited += TICK,
                 (Heard::Tick, None) => {}
             },
-            Some(event) = port.events.recv() => apply(&mut scheduler, event),
+            Some(event) = port.events.recv() => apply(scheduler, event),
         }
         while let Ok(event) = port.events.try_recv() {
-            apply(&mut scheduler, event);
+            apply(scheduler, event);
         }
         while let Some(step) = scheduler.next_step() {
             links.broadcast(command::Kind::Step(step));

@@ -15,7 +15,7 @@ impl Scheduler {
         let mut decoding = 0_usize;
         let mut ready = Vec::with_capacity(self.running.len());
         for (&id, running) in &self.running {
-            if running.phase == Phase::Decode && !running.is_finishing() {
+            if running.phase == Phase::Decode && !running.is_finishing() && self.isolation.may_run(id) {
                 decoding += 1;
                 if running.samples_in_flight == 0 || !self.config.is_pipelined() {
                     let needs_page = running.computed == running.pages.len() * PAGE_TOKENS;

@@ -1,6 +1,7 @@
 //! Decides what each step of a replica runs. It is synchronous and does no I/O.
 
 mod decodes;
+mod isolation;
 mod prompts;
 mod results;
 mod sequence;
@@ -15,6 +16,8 @@ use std::{
 use flotilla_proto::internal::{Batch, Step};
 
 use crate::cache::PagePool;
+pub use isolation::Blame;
+use isolation::Isolation;
 pub use results::Output;
 use sequence::{Phase, Running, Slot};
 pub use sequence::{Sequence, SequenceId};
@@ -81,6 +84,7 @@ pub struct Scheduler {
     batch: Batch,
     /// Whether a long prompt gets the odd token when it next splits the budget.
     long_prompt_rounds_up: bool,
+    isolation: Isolation,
     totals: Stats,
 }
 
@@ -95,26 +99,40 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             batch: Batch::default(),
             long_prompt_rounds_up: false,
+            isolation: Isolation::default(),
             totals: Stats::default(),
         }
     }
 
     /// The sequence's prompt and `max_tokens` together must fit the pool.
     pub fn submit(&mut self, id: SequenceId, sequence: Sequence) {
+        self.isolation.consider(id, sequence.strikes);
         self.waiting.insert(id, sequence);
     }
 
     /// Its pages are free at once: a step that reuses them runs after every step that still holds them.
     pub fn cancel(&mut self, id: SequenceId) {
+        self.isolation.forget(id);
         self.waiting.remove(&id);
         self.vacate(id);
     }
 
     /// The next step to send, if there is room for one and something to run.
     pub fn next_step(&mut self) -> Option<Step> {
-        if self.in_flight.len() >= self.config.steps_in_flight() {
+        if !self.isolation.is_active() {
+            return (self.in_flight.len() < self.config.steps_in_flight()).then(|| self.plan_step())?;
+        }
+        // With one step in flight, a fault can only be that step's.
+        if !self.in_flight.is_empty() {
             return None;
         }
+        (0..2).find_map(|_| {
+            self.isolation.pass_turn();
+            self.plan_step()
+        })
+    }
+
+    fn plan_step(&mut self) -> Option<Step> {
         let mut chunks = self.plan_decodes();
         chunks.extend(self.plan_prompts(self.config.max_step_tokens - chunks.len()));
         if chunks.is_empty() {

@@ -33,10 +33,7 @@ enum Turn {
 impl Scheduler {
     /// First come, first served, in chunks as big as the budget allows.
     pub(super) fn plan_prompts(&mut self, budget: usize) -> Vec<Chunk> {
-        let started = self.running.iter().filter(|(_, running)| running.phase == Phase::Prefill).map(|(id, _)| id);
-        let queued = self.waiting.keys().take(if self.free_slots.is_empty() { 0 } else { QUEUE_LOOKAHEAD });
-        let line: Vec<_> = started.chain(queued).copied().collect();
-
+        let line = self.line();
         let mut plan = Plan { budget, chunks: Vec::new(), upcoming_pages: Vec::new() };
         for (place, &id) in line.iter().enumerate() {
             // Nothing overtakes a prompt that waits for room, or it might wait for ever.
@@ -49,6 +46,21 @@ impl Scheduler {
         }
         plan.chunks.retain(|chunk| chunk.tokens > 0);
         plan.chunks
+    }
+
+    /// The prompts that may run in this step: those under way, then the front of the queue.
+    fn line(&self) -> Vec<SequenceId> {
+        let may_run = |id: &SequenceId| self.isolation.may_run(*id);
+        let started = self.running.iter().filter(|(_, running)| running.phase == Phase::Prefill).map(|(id, _)| *id);
+        let mut line: Vec<_> = started.filter(may_run).collect();
+        if let Some(suspect) = self.isolation.turn() {
+            line.extend(self.waiting.contains_key(&suspect).then_some(suspect));
+        } else if let Some(first) = self.waiting.keys().next().filter(|_| !self.free_slots.is_empty()) {
+            // New work must not take the room that a resume waits for.
+            let queued = self.waiting.keys().copied().take(QUEUE_LOOKAHEAD);
+            line.extend(queued.take_while(|id| id.is_resume() == first.is_resume() && may_run(id)));
+        }
+        line
     }
 
     /// The plan holds one prompt, too long for this step. Shorter ones may have half of its budget, shortest first.

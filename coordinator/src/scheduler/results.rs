@@ -68,7 +68,9 @@ impl Scheduler {
             running.samples_in_flight -= usize::from(run.samples);
             running.publish(&mut self.pool);
             if output.finish != Finish::Unspecified {
-                self.vacate(run.id);
+                self.cancel(run.id);
+            } else if run.samples {
+                self.isolation.sampled(run.id);
             }
             if run.samples || !output.prompt_logprobs.is_empty() {
                 outputs.push(output);

@@ -4,9 +4,21 @@ use flotilla_proto::internal::{Admission, Finish, GenerateRequest, PAGE_TOKENS, 
 
 use crate::cache::{PageId, PageKey, PagePath, PagePool};
 
-/// Rises with arrival, so a lower id has waited longer.
+/// A lower id goes first: resumes before new work, and each in the order of arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SequenceId(pub u64);
+pub struct SequenceId(u64);
+
+impl SequenceId {
+    const NEW_WORK: u64 = 1 << 63;
+
+    pub fn new(arrival: u64, resumed: bool) -> Self {
+        Self(if resumed { arrival } else { arrival | Self::NEW_WORK })
+    }
+
+    pub(super) fn is_resume(self) -> bool {
+        self.0 < Self::NEW_WORK
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u32);
@@ -25,6 +37,7 @@ pub struct Sequence {
     /// Set by its first admission.
     pub(super) cached_tokens: Option<u32>,
     pub(super) prompt_logprobs_reported: usize,
+    pub(super) strikes: u32,
 }
 
 impl Sequence {
@@ -42,6 +55,7 @@ impl Sequence {
             choice: request.choice,
             cached_tokens: None,
             prompt_logprobs_reported: 0,
+            strikes: request.strikes,
         }
     }
 

@@ -1,40 +1,82 @@
-//! The gRPC service that routers call.
+//! The gRPC service that routers and other coordinators call.
 
 mod limits;
 mod mailbox;
 mod session;
+mod station;
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
-use flotilla_proto::internal::{GenerateRequest, coordinator_server};
+use flotilla_proto::internal::{GenerateRequest, Pulse, WatchRequest, coordinator_server};
+use futures::{StreamExt, stream};
+use tokio::{sync::watch, time::timeout};
 use tonic::{Request, Response, Status};
 
 use crate::lock;
 pub use limits::Limits;
 pub use session::{Event, Port, Session};
+pub use station::Station;
 
-/// The latest session of each replica, by the replica's id. One that has ended refuses requests with the cause.
-#[derive(Clone, Default)]
-pub struct Service(Arc<Mutex<HashMap<String, Arc<Session>>>>);
+const PULSE_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub struct Service {
+    instance: u64,
+    stations: Arc<Mutex<BTreeMap<String, Arc<Station>>>>,
+    changes: watch::Sender<()>,
+}
 
 impl Service {
-    pub fn route(&self, replica: &str, session: Arc<Session>) {
-        lock(&self.0).insert(replica.to_owned(), session);
+    pub fn new(instance: u64) -> Self {
+        Self { instance, stations: Arc::default(), changes: watch::Sender::default() }
+    }
+
+    /// Signals whenever a replica comes, goes or changes state.
+    pub fn changes(&self) -> &watch::Sender<()> {
+        &self.changes
+    }
+
+    pub fn stations(&self) -> Vec<Arc<Station>> {
+        lock(&self.stations).values().cloned().collect()
+    }
+
+    pub fn route(&self, replica: &str, station: Option<Arc<Station>>) {
+        match station {
+            Some(station) => lock(&self.stations).insert(replica.to_owned(), station),
+            None => lock(&self.stations).remove(replica),
+        };
+        self.changes.send_replace(());
+    }
+
+    fn pulse(&self) -> Pulse {
+        Pulse { instance: self.instance, replicas: self.stations().iter().map(|station| station.pulse()).collect() }
     }
 }
 
 #[tonic::async_trait]
 impl coordinator_server::Coordinator for Service {
     type GenerateStream = session::Updates;
+    type WatchStream = stream::BoxStream<'static, Result<Pulse, Status>>;
 
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<Self::GenerateStream>, Status> {
         let request = request.into_inner();
-        let session = lock(&self.0).get(&request.replica).cloned();
-        let session =
-            session.ok_or_else(|| Status::unavailable(format!("replica {:?} is not serving", request.replica)))?;
-        session.submit(request).map(Response::new)
+        let station = lock(&self.stations).get(&request.replica).cloned();
+        let session = station.and_then(|station| station.session_for(&request));
+        let refusal = || Status::unavailable(format!("replica {:?} is not taking requests", request.replica));
+        session.ok_or_else(refusal)?.submit(request).map(Response::new)
+    }
+
+    async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+        let mut changes = self.changes.subscribe();
+        changes.mark_changed();
+        let pulses = stream::unfold((self.clone(), changes), async |(service, mut changes)| {
+            let _ = timeout(PULSE_INTERVAL, changes.changed()).await;
+            Some((Ok(service.pulse()), (service, changes)))
+        });
+        Ok(Response::new(pulses.boxed()))
     }
 }

@@ -15,7 +15,7 @@ use tonic::Status;
 use super::{Limits, mailbox::Mailbox};
 use crate::{
     lock,
-    scheduler::{Output, Sequence, SequenceId},
+    scheduler::{Blame, Output, Sequence, SequenceId},
 };
 
 pub enum Event {
@@ -25,7 +25,7 @@ pub enum Event {
 
 enum News {
     Outputs(Vec<Output>),
-    Lost(String),
+    Lost(String, Option<Blame>),
 }
 
 pub struct Session {
@@ -57,8 +57,8 @@ impl Port {
         }
     }
 
-    pub fn fail(self, cause: String) {
-        let _ = self.news.send(News::Lost(cause));
+    pub fn fail(self, cause: String, blame: Option<Blame>) {
+        let _ = self.news.send(News::Lost(cause, blame));
     }
 }
 
@@ -72,9 +72,18 @@ impl Session {
         (session, Port { events, news })
     }
 
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// Running and waiting.
+    pub fn sequences(&self) -> usize {
+        lock(&self.streams).open.len()
+    }
+
     pub fn submit(self: Arc<Self>, request: GenerateRequest) -> Result<Updates, Status> {
         self.limits.check(&request)?;
-        let resumes = !request.generated.is_empty();
+        let resumes = request.resumed;
         let sequence = Box::new(Sequence::new(request, self.prefix_caching));
         let mailbox = Arc::new(Mailbox::new());
 
@@ -89,7 +98,7 @@ impl Session {
             )));
         }
         streams.arrivals += 1;
-        let id = SequenceId(streams.arrivals);
+        let id = SequenceId::new(streams.arrivals, resumes);
         streams.open.insert(id, mailbox.clone());
         // If the port is gone, the fan-out task is about to fail this stream with the others.
         let _ = self.events.send(Event::Submit(id, sequence));
@@ -98,15 +107,23 @@ impl Session {
     }
 
     async fn fan_out(self: Arc<Self>, mut news: mpsc::UnboundedReceiver<News>) {
-        let cause = loop {
+        let (cause, blame) = loop {
             match news.recv().await {
                 Some(News::Outputs(outputs)) => self.deliver(outputs),
-                Some(News::Lost(cause)) => break cause,
-                None => break "its coordinator stopped".to_owned(),
+                Some(News::Lost(cause, blame)) => break (cause, blame),
+                None => break ("it was moved or stopped".to_owned(), None),
             }
         };
         let status = Status::unavailable(format!("the replica was lost: {cause}"));
         let mut streams = lock(&self.streams);
+        let (struck, verdict) = match blame {
+            Some(Blame::Alone(id)) => {
+                (vec![id], Status::internal(format!("this request makes workers fail, even alone: {cause}")))
+            }
+            Some(Blame::Shared(ids)) => (ids, Status::aborted(status.message())),
+            None => (Vec::new(), status.clone()),
+        };
+        struck.iter().filter_map(|id| streams.open.remove(id)).for_each(|mailbox| mailbox.fail(verdict.clone()));
         streams.open.drain().for_each(|(_, mailbox)| mailbox.fail(status.clone()));
         streams.lost = Some(status);
     }
@@ -172,7 +189,7 @@ mod tests {
         let mut slow = session.clone().submit(request(vec![1], 9)).unwrap();
         let mut prompt = session.clone().submit(request(vec![1], 9)).unwrap();
         (1..=3).for_each(|value| port.deliver(vec![token(slow.id, value)]));
-        port.fail("worker-0 died".into());
+        port.fail("worker-0 died".into(), None);
         while prompt.next().await.is_some() {}
 
         let update = slow.next().await.unwrap().unwrap();
@@ -188,11 +205,12 @@ mod tests {
         let (session, mut port) = open(1);
         let first = session.clone().submit(request(vec![1], 9)).unwrap();
         assert_eq!(session.clone().submit(request(vec![1], 9)).err().unwrap().code(), Code::ResourceExhausted);
+        let first_id = first.id;
         drop(first);
-        assert!(matches!(port.events.recv().await, Some(Event::Submit(SequenceId(1), _))));
-        assert!(matches!(port.events.recv().await, Some(Event::Cancel(SequenceId(1)))));
+        assert!(matches!(port.events.recv().await, Some(Event::Submit(id, _)) if id == first_id));
+        assert!(matches!(port.events.recv().await, Some(Event::Cancel(id)) if id == first_id));
         let _second = session.clone().submit(request(vec![1], 9)).unwrap();
-        let resumed = GenerateRequest { generated: vec![2], ..request(vec![1], 9) };
+        let resumed = GenerateRequest { resumed: true, ..request(vec![1], 9) };
         assert!(session.submit(resumed).is_ok());
     }
 }

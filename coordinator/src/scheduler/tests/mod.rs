@@ -3,6 +3,7 @@
 mod cases;
 mod pipeline;
 mod properties;
+mod resumes;
 mod worker;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -79,7 +80,7 @@ impl World {
     }
 
     fn submit(&mut self, request: GenerateRequest) -> SequenceId {
-        let id = SequenceId(self.clients.len() as u64);
+        let id = SequenceId::new(self.clients.len() as u64, request.resumed);
         self.scheduler.submit(id, Sequence::new(request.clone(), self.prefix_caching));
         let answer = GenerateUpdate::default();
         self.clients.insert(id, Client { request, answer, first_token_step: None, cancelled: false });

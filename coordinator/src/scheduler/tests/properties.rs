@@ -9,7 +9,7 @@ use proptest::{
     test_runner::{Config as RunnerConfig, RngSeed, TestRunner},
 };
 
-use super::{Config, SequenceId, World, config, expected, prompt, request};
+use super::{Config, World, config, expected, prompt, request};
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -47,6 +47,8 @@ prop_compose! {
 fn any_event() -> impl Strategy<Value = Event> {
     prop_oneof![
         6 => any_request().prop_map(|request| Event::Arrive(request.into())),
+        1 => (any_request(), 0..4_u32)
+            .prop_map(|(request, strikes)| Event::Arrive(GenerateRequest { resumed: true, strikes, ..request }.into())),
         1 => any::<prop::sample::Index>().prop_map(Event::FollowUp),
         2 => any::<prop::sample::Index>().prop_map(Event::Cancel),
         3 => Just(Event::Send),
@@ -66,7 +68,7 @@ fn fitted(mut request: GenerateRequest, pages: u32) -> GenerateRequest {
 
 fn play(world: &mut World, event: Event) {
     let pages = world.scheduler.config.pages;
-    let pick = |index: prop::sample::Index| SequenceId(index.index(world.clients.len()) as u64);
+    let pick = |index: prop::sample::Index| *world.clients.keys().nth(index.index(world.clients.len())).unwrap();
     match event {
         Event::Arrive(request) => drop(world.submit(fitted(*request, pages))),
         Event::FollowUp(_) | Event::Cancel(_) if world.clients.is_empty() => {}
