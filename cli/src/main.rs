@@ -1,13 +1,17 @@
 //! The `flotilla` command.
 
 mod bench;
+mod catalog;
 mod chat;
 mod client;
 mod flags;
 mod logging;
+mod operate;
+mod plan;
+mod process;
+mod pulse;
+mod roles;
 mod serve;
-mod system;
-mod worker_child;
 
 use std::{
     fmt::Display,
@@ -18,6 +22,7 @@ use std::{
 use clap::{Parser, Subcommand};
 
 use logging::LogLevel;
+use operate::{model, orders, status};
 
 /// Distributed inference for Hugging Face language models
 #[derive(Parser)]
@@ -35,12 +40,31 @@ struct Cli {
 enum Command {
     /// Serve a model on this machine, over OpenAI's HTTP API and gRPC
     Serve(Box<serve::Args>),
+    /// Join a cluster as a router, which clients talk to
+    Router(Box<roles::router::Args>),
+    /// Join a cluster as a coordinator, which plans and schedules replicas
+    Coordinator(Box<roles::coordinator::Args>),
+    /// Join a cluster with a worker for each device
+    Worker(Box<roles::worker::Args>),
+    /// Add, change, remove or list a cluster's models
+    #[command(subcommand)]
+    Model(model::Command),
+    /// Draw a cluster's models, replicas and workers
+    Status(status::Args),
+    /// Move the work off a worker, or stop new requests to a replica
+    Cordon(orders::Args),
+    /// Undo a cordon
+    Uncordon(orders::Args),
+    /// Drain and restart a worker, or form a replica again
+    Restart(orders::Args),
+    /// Show how a model would be spread over workers, with no cluster
+    Plan(Box<plan::Args>),
     /// Talk to a served model in the terminal
     Chat(chat::Args),
     /// Time any OpenAI-compatible server
     Bench(bench::Args),
-    #[command(name = worker_child::COMMAND, hide = true)]
-    WorkerChild(worker_child::Args),
+    #[command(name = serve::child::COMMAND, hide = true)]
+    WorkerChild(serve::child::Args),
 }
 
 fn main() -> ExitCode {
@@ -56,19 +80,28 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
-    system::raise_open_file_limit();
+    process::system::raise_open_file_limit();
     let mut builder = match cli.command {
         // A worker computes on threads of its own, and its one stream is quickest without hand-offs.
-        Command::WorkerChild(_) => tokio::runtime::Builder::new_current_thread(),
+        Command::Worker(_) | Command::WorkerChild(_) => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = builder.enable_all().build()?;
     let outcome = runtime.block_on(async {
         match cli.command {
             Command::Serve(args) => serve::run(*args, cli.log_level).await,
+            Command::Router(args) => roles::router::run(*args).await,
+            Command::Coordinator(args) => roles::coordinator::run(*args).await,
+            Command::Worker(args) => roles::worker::run(*args).await,
+            Command::Model(command) => model::run(command).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Cordon(args) => orders::cordon(args).await,
+            Command::Uncordon(args) => orders::uncordon(args).await,
+            Command::Restart(args) => orders::restart(args).await,
+            Command::Plan(args) => plan::run(*args).await,
             Command::Chat(args) => chat::run(args).await,
             Command::Bench(args) => bench::run(args).await,
-            Command::WorkerChild(args) => worker_child::run(args).await,
+            Command::WorkerChild(args) => serve::child::run(args).await,
         }
     });
     // Blocking work, such as loading a tokenizer, must not delay the exit.

@@ -100,7 +100,7 @@ fn channel(address: &str, stream_window_bytes: u32) -> Result<Channel, Error> {
 
 #[cfg(test)]
 mod tests {
-    use flotilla_proto::internal::{GenerateRequest, GenerateUpdate};
+    use flotilla_proto::internal::{GenerateRequest, GenerateUpdate, Pulse, WatchRequest};
     use futures::{StreamExt, future::try_join_all, stream};
     use tokio::{sync::watch, time::timeout};
     use tonic::{Request, Response, Status};
@@ -113,6 +113,12 @@ mod tests {
     #[tonic::async_trait]
     impl Coordinator for Metronome {
         type GenerateStream = stream::BoxStream<'static, Result<GenerateUpdate, Status>>;
+
+        type WatchStream = stream::Empty<Result<Pulse, Status>>;
+
+        async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+            Ok(Response::new(stream::empty()))
+        }
 
         async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<Self::GenerateStream>, Status> {
             let update = GenerateUpdate { tokens: request.into_inner().prompt, ..GenerateUpdate::default() };

@@ -47,6 +47,11 @@ pub struct LimitFlags {
     #[arg(long, env = "FLOTILLA_STALLED_READER_TIMEOUT", value_name = "TIME", value_parser = duration)]
     #[arg(default_value = "60s")]
     stalled_reader_timeout: Duration,
+
+    /// How long a request is held while no replica can take it
+    #[arg(long, env = "FLOTILLA_RESUME_TIMEOUT", value_name = "TIME", value_parser = duration)]
+    #[arg(default_value = "120s")]
+    resume_timeout: Duration,
 }
 
 impl LimitFlags {
@@ -59,6 +64,7 @@ impl LimitFlags {
             max_logprobs: self.max_logprobs,
             max_waiting_bytes: self.max_waiting_bytes,
             stalled_reader_timeout: self.stalled_reader_timeout,
+            resume_timeout: self.resume_timeout,
         }
     }
 }

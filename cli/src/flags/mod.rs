@@ -1,15 +1,22 @@
 //! Groups of flags, and the parsers of their values.
 
 mod device;
+mod etcd;
 mod limits;
+mod listen;
 mod model;
+mod placement;
+mod roles;
 pub mod values;
 
 use std::ffi::OsString;
 
 pub use device::DeviceChoice;
-pub use limits::LimitFlags;
-pub use model::ModelFlags;
+pub use etcd::EtcdFlags;
+pub use listen::{ListenFlags, Listening, host_name};
+pub use model::{ModelFlags, OptionFlags};
+pub use placement::PlacementFlags;
+pub use roles::{DeviceFlags, RouterFlags, ShutdownFlags, StepFlags};
 
 /// vLLM has a few flags with one dash and two letters, which clap cannot declare.
 pub fn respell(argument: OsString) -> OsString {
@@ -36,14 +43,17 @@ mod tests {
     }
 
     #[test]
-    fn every_flag_of_serve_has_its_variable_and_is_in_the_manual() {
+    fn every_flag_has_its_variable_and_is_in_the_manual() {
         Cli::command().debug_assert();
         let manual = include_str!("../../../docs/cli.md");
-        let command = Cli::command();
-        for flag in command.find_subcommand("serve").unwrap().get_arguments().filter(|it| !it.is_hide_set()) {
-            let name = flag.get_long().unwrap_or("model");
+        let root = Cli::command();
+        let documented_elsewhere = ["chat", "bench", "plan"];
+        let commands =
+            root.get_subcommands().filter(|it| !it.is_hide_set() && !documented_elsewhere.contains(&it.get_name()));
+        let flags = commands.flat_map(|it| it.get_subcommands().chain([it])).flat_map(clap::Command::get_arguments);
+        for (flag, name) in flags.filter(|it| !it.is_hide_set()).filter_map(|it| Some((it, it.get_long()?))) {
             assert_eq!(flag.get_env().unwrap(), &*format!("FLOTILLA_{}", name.to_uppercase().replace('-', "_")));
-            for long in flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default()) {
+            for long in [name].into_iter().chain(flag.get_all_aliases().unwrap_or_default()) {
                 assert!(manual.contains(&format!("`--{long}`")), "--{long} is not in docs/cli.md");
             }
         }

@@ -4,12 +4,11 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use flotilla_cluster::{Dtype, LoadFormat, ModelOptions, ModelSpec};
 use flotilla_models::Checkpoint;
 
-use super::values::{count, fraction};
+use super::values::{Pin, count, fraction, pin};
 
 const MOST_RANKS: u32 = 1024;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Model options")]
 pub struct ModelFlags {
     /// A name on the Hugging Face Hub, or a folder
     #[arg(env = "FLOTILLA_MODEL", required_unless_present = "model_path", help_heading = None)]
@@ -20,6 +19,14 @@ pub struct ModelFlags {
     #[arg(long, alias = "model", hide = true, value_parser = NonEmptyStringValueParser::new())]
     model_path: Option<String>,
 
+    #[command(flatten)]
+    pub given: OptionFlags,
+}
+
+/// None has a default of its own, so that an update changes only those that are given.
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Model options")]
+pub struct OptionFlags {
     /// A branch, tag or commit on the Hub [default: main]
     #[arg(long, env = "FLOTILLA_REVISION")]
     pub revision: Option<String>,
@@ -27,30 +34,30 @@ pub struct ModelFlags {
     /// What clients call the model; repeat it for more names [default: MODEL]
     #[arg(long, env = "FLOTILLA_SERVED_MODEL_NAME", value_name = "NAME")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
-    served_model_name: Vec<String>,
+    pub served_model_name: Vec<String>,
 
     /// The type of weights and KV on a GPU: auto, bfloat16 or float16. The CPU computes in float32
-    #[arg(long, env = "FLOTILLA_DTYPE", default_value = "auto", value_parser = dtype)]
-    dtype: Dtype,
+    #[arg(long, env = "FLOTILLA_DTYPE", value_parser = dtype)]
+    dtype: Option<Dtype>,
 
     /// auto or safetensors; or dummy, for random weights
-    #[arg(long, env = "FLOTILLA_LOAD_FORMAT", value_name = "FORMAT", default_value = "auto", value_parser = load_format)]
-    load_format: LoadFormat,
+    #[arg(long, env = "FLOTILLA_LOAD_FORMAT", value_name = "FORMAT", value_parser = load_format)]
+    load_format: Option<LoadFormat>,
 
     /// Workers that share each layer
-    #[arg(long, env = "FLOTILLA_TP", value_name = "N", value_parser = count::<1, MOST_RANKS>)]
+    #[arg(long, env = "FLOTILLA_TP", value_name = "N", value_parser = pin::<MOST_RANKS>)]
     #[arg(aliases = ["tensor-parallel-size", "tp-size"])]
-    tp: Option<u32>,
+    tp: Option<Pin>,
 
     /// Pipeline stages
-    #[arg(long, env = "FLOTILLA_PP", value_name = "N", value_parser = count::<1, MOST_RANKS>)]
+    #[arg(long, env = "FLOTILLA_PP", value_name = "N", value_parser = pin::<MOST_RANKS>)]
     #[arg(aliases = ["pipeline-parallel-size", "pp-size"])]
-    pp: Option<u32>,
+    pp: Option<Pin>,
 
     /// Replicas: whole copies of the model
-    #[arg(long, env = "FLOTILLA_DP", value_name = "N", value_parser = count::<1, MOST_RANKS>)]
+    #[arg(long, env = "FLOTILLA_DP", value_name = "N", value_parser = pin::<MOST_RANKS>)]
     #[arg(aliases = ["data-parallel-size", "dp-size"])]
-    dp: Option<u32>,
+    pub dp: Option<Pin>,
 
     /// Workers that share a layer's experts; dense models take only 1
     #[arg(long, env = "FLOTILLA_EP", value_name = "N", value_parser = expert_ranks)]
@@ -58,34 +65,34 @@ pub struct ModelFlags {
     ep: Option<u32>,
 
     /// The most tokens of prompt and output together [default: the model's context]
-    #[arg(long, env = "FLOTILLA_MAX_MODEL_LEN", value_name = "N", value_parser = count::<1, { 1 << 30 }>)]
+    #[arg(long, env = "FLOTILLA_MAX_MODEL_LEN", value_name = "N", value_parser = pin::<{ 1 << 30 }>)]
     #[arg(alias = "context-length")]
-    max_model_len: Option<u32>,
+    max_model_len: Option<Pin>,
 
-    /// The most sequences that run at once on a replica
+    /// The most sequences that run at once on a replica [default: 256]
     #[arg(long, env = "FLOTILLA_MAX_NUM_SEQS", value_name = "N", value_parser = count::<1, 65_536>)]
-    #[arg(alias = "max-running-requests", default_value_t = ModelOptions::default().max_num_seqs)]
-    max_num_seqs: u32,
+    #[arg(alias = "max-running-requests")]
+    max_num_seqs: Option<u32>,
 
     /// The most tokens in one step [default: 8192 on a GPU, 512 on the CPU]
-    #[arg(long, env = "FLOTILLA_MAX_NUM_BATCHED_TOKENS", value_name = "N", value_parser = count::<1, { 1 << 20 }>)]
+    #[arg(long, env = "FLOTILLA_MAX_NUM_BATCHED_TOKENS", value_name = "N", value_parser = pin::<{ 1 << 20 }>)]
     #[arg(alias = "chunked-prefill-size")]
-    max_num_batched_tokens: Option<u32>,
+    max_num_batched_tokens: Option<Pin>,
 
-    /// The most sequences that a replica takes beyond --max-num-seqs
+    /// The most sequences that a replica takes beyond --max-num-seqs [default: 4096]
     #[arg(long, env = "FLOTILLA_MAX_WAITING_REQUESTS", value_name = "N", value_parser = count::<0, { 1 << 20 }>)]
-    #[arg(alias = "max-queued-requests", default_value_t = ModelOptions::default().max_waiting_requests)]
-    max_waiting_requests: u32,
+    #[arg(alias = "max-queued-requests")]
+    max_waiting_requests: Option<u32>,
 
-    /// The share of a GPU's memory for weights, activations and KV
+    /// The share of a GPU's memory for weights, activations and KV [default: 0.9]
     #[arg(long, env = "FLOTILLA_GPU_MEMORY_UTILIZATION", value_name = "FRACTION", value_parser = fraction)]
-    #[arg(alias = "mem-fraction-static", default_value_t = ModelOptions::default().gpu_memory_utilization)]
-    gpu_memory_utilization: f32,
+    #[arg(alias = "mem-fraction-static")]
+    gpu_memory_utilization: Option<f32>,
 
     /// The size of the KV pool, in pages of 16 tokens [default: what fits]
-    #[arg(long, env = "FLOTILLA_NUM_GPU_BLOCKS_OVERRIDE", value_name = "N", value_parser = count::<1, { 1 << 24 }>)]
+    #[arg(long, env = "FLOTILLA_NUM_GPU_BLOCKS_OVERRIDE", value_name = "N", value_parser = pin::<{ 1 << 24 }>)]
     #[arg(visible_alias = "kv-pages")]
-    num_gpu_blocks_override: Option<u32>,
+    num_gpu_blocks_override: Option<Pin>,
 
     /// Never reuse the KV of earlier requests
     #[arg(long, env = "FLOTILLA_NO_ENABLE_PREFIX_CACHING", value_parser = BoolishValueParser::new())]
@@ -100,6 +107,10 @@ pub struct ModelFlags {
     #[arg(long, env = "FLOTILLA_ENFORCE_EAGER", value_parser = BoolishValueParser::new())]
     #[arg(alias = "disable-cuda-graph")]
     enforce_eager: bool,
+
+    /// The default, as vLLM spells it; it wins over the flag above and its variable
+    #[arg(long, hide = true)]
+    no_enforce_eager: bool,
 }
 
 impl ModelFlags {
@@ -107,37 +118,57 @@ impl ModelFlags {
         self.model_path.as_deref().or(self.model.as_deref()).unwrap_or_default()
     }
 
-    /// What clients call the model.
-    pub fn name(&self) -> &str {
-        self.served_model_name.first().map_or(self.source(), String::as_str)
+    pub fn revision(&self) -> Option<&str> {
+        self.given.revision.as_deref()
     }
 
     pub fn options(&self) -> ModelOptions {
-        ModelOptions {
-            dtype: self.dtype,
-            load_format: self.load_format,
-            tp: self.tp,
-            pp: self.pp,
-            dp: self.dp,
-            max_model_len: self.max_model_len,
-            max_num_seqs: self.max_num_seqs,
-            max_num_batched_tokens: self.max_num_batched_tokens,
-            max_waiting_requests: self.max_waiting_requests,
-            gpu_memory_utilization: self.gpu_memory_utilization,
-            kv_pages: self.num_gpu_blocks_override,
-            prefix_caching: self.enable_prefix_caching || !self.no_enable_prefix_caching,
-            cuda_graphs: !self.enforce_eager,
-        }
+        self.given.applied_to(ModelOptions::default())
+    }
+
+    /// What clients call the model.
+    pub fn name(&self) -> &str {
+        self.given.name(self.source())
     }
 
     pub fn spec(&self, checkpoint: &Checkpoint) -> ModelSpec {
+        crate::catalog::pinned(self.given.request(self.source()), checkpoint)
+    }
+}
+
+impl OptionFlags {
+    /// The model as it was asked for: its `commit` is still a revision, such as a branch.
+    pub fn request(&self, source: &str) -> ModelSpec {
         ModelSpec {
-            name: self.name().to_owned(),
+            name: self.name(source).to_owned(),
             aliases: self.served_model_name.iter().skip(1).cloned().collect(),
-            source: checkpoint.name().to_owned(),
-            commit: Some(checkpoint.commit().to_owned()).filter(|commit| !commit.is_empty()),
-            options: self.options(),
+            source: source.to_owned(),
+            commit: self.revision.clone(),
+            options: self.applied_to(ModelOptions::default()),
+            ..ModelSpec::default()
         }
+    }
+
+    pub fn applied_to(&self, old: ModelOptions) -> ModelOptions {
+        ModelOptions {
+            dtype: self.dtype.unwrap_or(old.dtype),
+            load_format: self.load_format.unwrap_or(old.load_format),
+            tp: self.tp.unwrap_or(old.tp),
+            pp: self.pp.unwrap_or(old.pp),
+            dp: self.dp.unwrap_or(old.dp),
+            max_model_len: self.max_model_len.unwrap_or(old.max_model_len),
+            max_num_seqs: self.max_num_seqs.unwrap_or(old.max_num_seqs),
+            max_num_batched_tokens: self.max_num_batched_tokens.unwrap_or(old.max_num_batched_tokens),
+            max_waiting_requests: self.max_waiting_requests.unwrap_or(old.max_waiting_requests),
+            gpu_memory_utilization: self.gpu_memory_utilization.unwrap_or(old.gpu_memory_utilization),
+            kv_pages: self.num_gpu_blocks_override.unwrap_or(old.kv_pages),
+            prefix_caching: self.enable_prefix_caching || (old.prefix_caching && !self.no_enable_prefix_caching),
+            cuda_graphs: self.no_enforce_eager || (old.cuda_graphs && !self.enforce_eager),
+        }
+    }
+
+    fn name<'a>(&'a self, source: &'a str) -> &'a str {
+        self.served_model_name.first().map_or(source, String::as_str)
     }
 }
 

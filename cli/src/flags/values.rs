@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 const LONGEST_WAIT_SECONDS: f64 = 1e7;
+const LONGEST_NAME: usize = 253;
 
 /// A whole number from `LEAST` to `MOST`. As in vLLM, `k` and `m` are powers of 1,000, and `K` and `M` of 1,024.
 pub fn count<const LEAST: u32, const MOST: u32>(text: &str) -> Result<u32, String> {
@@ -10,6 +11,27 @@ pub fn count<const LEAST: u32, const MOST: u32>(text: &str) -> Result<u32, Strin
         .filter(|value| value.fract() == 0.0 && (f64::from(LEAST)..=f64::from(MOST)).contains(value))
         .map(|value| value as u32)
         .ok_or_else(|| format!("give a whole number from {LEAST} to {MOST}"))
+}
+
+/// A number, or `None` to leave the choice to the cluster.
+pub type Pin = Option<u32>;
+
+/// `auto`, or a count from 1 to `MOST`.
+pub fn pin<const MOST: u32>(text: &str) -> Result<Pin, String> {
+    if text.trim().eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    count::<1, MOST>(text).map(Some).map_err(|advice| advice + ", or auto")
+}
+
+/// The name of a cluster, pool, host or process. It becomes part of keys, labels and commands.
+pub fn name(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    let plain = text.chars().all(|letter| letter.is_alphanumeric() || "-_.:".contains(letter));
+    if plain && text.starts_with(char::is_alphanumeric) && text.len() <= LONGEST_NAME {
+        return Ok(text.to_owned());
+    }
+    Err(format!("give up to {LONGEST_NAME} letters, digits, '-', '_', '.' and ':', starting with a letter or a digit"))
 }
 
 pub fn bytes(text: &str) -> Result<usize, String> {
@@ -23,6 +45,8 @@ pub fn bytes(text: &str) -> Result<usize, String> {
         ("kib", binary(1)),
         ("mib", binary(2)),
         ("gib", binary(3)),
+        ("mi", binary(2)),
+        ("gi", binary(3)),
     ];
     scaled(&text.to_lowercase(), &units)
         .filter(|value| (1.0..=binary(5)).contains(value))

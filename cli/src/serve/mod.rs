@@ -1,147 +1,103 @@
 //! `flotilla serve`: a router and a coordinator over the in-process store, and a child process for each worker.
 
-mod devices;
-mod signals;
-mod supervisor;
+pub mod child;
 
-use std::{net::Ipv4Addr, pin::pin, time::Duration};
+use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, anyhow};
-use flotilla_cluster::{Cluster, LoadFormat, ModelSpec, ReplicaState, View, monitoring::Metrics};
-use flotilla_coordinator::{Coordinator, Layout};
+use flotilla_cluster::{Cluster, LoadFormat, ModelOptions, ModelSpec, ModelState, View, monitoring::Metrics};
+use flotilla_coordinator::{Options, planner};
 use flotilla_models::{Checkpoint, Files};
-use flotilla_router::{Listeners, Router};
-use futures::{FutureExt, TryFutureExt, future::FusedFuture};
-use tokio::{net::TcpListener, task::spawn_blocking, time::timeout, try_join};
+use flotilla_router::Router;
+use futures::TryFutureExt;
+use tokio::{net::TcpListener, try_join};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    flags::{DeviceChoice, LimitFlags, ModelFlags, values},
+    catalog,
+    flags::{DeviceFlags, ModelFlags, RouterFlags, ShutdownFlags, StepFlags},
     logging::LogLevel,
+    process::{Machine, Seat, Signals, Supervisor},
+    roles::{coordinator::coordinate, router::route},
 };
-use devices::{Machine, WorkerPlan};
-use signals::{Signals, Stop};
-use supervisor::Supervisor;
-
-/// How long clients have to read the error that ends their streams.
-const FAREWELL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The address to listen on; 0.0.0.0 is every interface
-    #[arg(long, env = "FLOTILLA_HOST", default_value = "127.0.0.1")]
-    host: String,
-
-    /// The HTTP port; 0 picks a free one
-    #[arg(long, env = "FLOTILLA_PORT", default_value_t = 8000)]
-    port: u16,
-
-    /// The gRPC port; 0 picks a free one
-    #[arg(long, env = "FLOTILLA_GRPC_PORT", value_name = "PORT", default_value_t = 8001)]
-    grpc_port: u16,
-
-    /// auto, cpu, cuda, or a GPU for each worker, such as cuda:0,1
-    #[arg(long, env = "FLOTILLA_DEVICE", default_value = "auto")]
-    device: DeviceChoice,
-
-    /// Threads for each CPU worker [default: the cores, divided among the workers]
-    #[arg(long, env = "FLOTILLA_THREADS", value_name = "N", value_parser = values::count::<1, 1024>)]
-    threads: Option<u32>,
-
-    /// How long requests have to finish after SIGTERM
-    #[arg(long, env = "FLOTILLA_SHUTDOWN_TIMEOUT", value_name = "TIME", value_parser = values::duration)]
-    #[arg(default_value = "25s")]
-    shutdown_timeout: Duration,
-
+    #[command(flatten)]
+    devices: DeviceFlags,
+    #[command(flatten)]
+    shutdown: ShutdownFlags,
+    #[command(flatten)]
+    steps: StepFlags,
+    #[command(flatten)]
+    router: RouterFlags,
     #[command(flatten)]
     pub model: ModelFlags,
-
-    #[command(flatten)]
-    limits: LimitFlags,
 }
 
 pub async fn run(args: Args, log_level: LogLevel) -> anyhow::Result<()> {
-    let mut signals = Signals::listen().context("cannot listen for signals")?;
+    let signals = Signals::listen()?;
     // The ports open first, so that a taken one fails at once and /health answers during a long download.
-    let listeners = Listeners::bind(&args.host, args.port, args.grpc_port).await?;
-    let ready_line =
-        format!("Flotilla is ready: http://{} (gRPC {})", listeners.http_address(), listeners.grpc_address());
-    let (cluster, metrics) = (Cluster::in_process(), Metrics::default());
-    let supervisor = Supervisor::new(cluster.clone(), log_level)?;
-    let router = Router::new(cluster.clone(), args.limits.limits(), metrics.clone());
-    let stop_accepting = CancellationToken::new();
-    let mut routing = tokio::spawn(router.clone().serve(listeners, stop_accepting.clone())).fuse();
+    let (listeners, addresses) = args.router.bind().await?;
+    let (cluster, metrics, supervisor) = (Cluster::in_process(), Metrics::default(), Supervisor::new()?);
+    let router = Router::new(cluster.clone(), args.router.limits.limits(), metrics.clone());
 
-    let outcome = {
-        let announce = async {
-            try_join!(router.ready(args.model.name()).err_into(), replicas_formed(&cluster))?;
-            crate::announce(ready_line);
-            Ok(())
-        };
-        let mut engine = pin!(async { try_join!(announce, run_model(&args, &cluster, &metrics, &supervisor)) });
-        let mut drained_by = pin!(futures::future::Fuse::terminated());
-        loop {
-            tokio::select! {
-                ended = &mut engine => break ended.map(drop),
-                ended = &mut routing => break ended.context("the router crashed").and_then(|ended| Ok(ended?)),
-                () = &mut drained_by => break Ok(()),
-                stop = signals.next() => {
-                    if stop == Stop::Now || stop_accepting.is_cancelled() {
-                        break Ok(());
-                    }
-                    tracing::info!("stopping once the requests in flight have finished");
-                    stop_accepting.cancel();
-                    drained_by.set(tokio::time::sleep(args.shutdown_timeout).fuse());
-                }
-            }
-        }
+    let start = async {
+        let (spec, seats) = prepare(&args).await?;
+        let workers = seats.len();
+        let launch =
+            |(index, seat)| child::launch(&cluster, format!("worker-{index}"), seat, args.devices.threads, log_level);
+        supervisor.start(seats.into_iter().enumerate().map(launch).collect()).await?;
+        cluster.view().wait_for(|view| view.workers.len() == workers).await?;
+        cluster.put(&spec).await?;
+        try_join!(router.ready(args.model.name()).err_into(), replicas_formed(&cluster, &spec))?;
+        crate::announce(format_args!("Flotilla is ready: {addresses}"));
+        Ok(())
     };
-
-    stop_accepting.cancel();
+    let coordinator = async {
+        let listener =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot open the coordinator's port")?;
+        let options = Options {
+            id: "coordinator".to_owned(),
+            address: listener.local_addr()?.to_string(),
+            arrival_wait: Duration::ZERO,
+            step_timeout: args.steps.step_timeout,
+        };
+        // It never drains: there is nobody to hand over to, and the router's requests need it to the last.
+        coordinate(cluster.clone(), listener, options, &metrics, CancellationToken::new()).await
+    };
+    let engine = async { try_join!(start, coordinator).map(drop) };
+    let outcome = route(&router, listeners, signals, &args.shutdown, engine).await;
     supervisor.stop().await;
-    if !routing.is_terminated() {
-        let _ = timeout(FAREWELL, routing).await;
-    }
     outcome
 }
 
-/// Returns only on failure.
-async fn run_model(args: &Args, cluster: &Cluster, metrics: &Metrics, supervisor: &Supervisor) -> anyhow::Result<()> {
-    let (spec, layout, plans) = prepare(args).await?;
-    // The router now loads the tokenizer, while the workers load the weights.
-    cluster.put(&spec).await?;
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot open the coordinator's port")?;
-    let mut coordinator = Coordinator::new(cluster.clone(), listener, metrics);
-    let workers: Vec<_> = plans.iter().map(|plan| plan.id.clone()).collect();
-    coordinator.assign(&spec, &layout, &workers).await?;
-    supervisor.start(plans).await?;
-    Ok(coordinator.serve().await?)
-}
-
 /// Settles the layout before it downloads the weights, so that one which cannot work is refused early.
-async fn prepare(args: &Args) -> anyhow::Result<(ModelSpec, Layout, Vec<WorkerPlan>)> {
-    let choice = args.device.clone();
-    let machine = async { spawn_blocking(move || Machine::find(&choice)).await? };
-    let metadata = Checkpoint::fetch(args.model.source(), args.model.revision.as_deref(), Files::Metadata);
-    let (machine, checkpoint) = try_join!(machine, metadata.err_into())?;
-
-    let spec = args.model.spec(&checkpoint);
-    let layout = Layout::choose(&checkpoint.architecture()?, &spec.options, &machine.devices)?;
-    let plans = machine.plan(layout.workers(), args.threads.map(|threads| threads as usize))?;
+async fn prepare(args: &Args) -> anyhow::Result<(ModelSpec, Vec<Seat>)> {
+    let request = args.model.given.request(args.model.source());
+    let (machine, (spec, demand)) = try_join!(Machine::find(&args.devices.device), catalog::check(request))?;
+    let layout = planner::for_machine(&demand, spec.options.dp, &machine.devices)?;
+    let seats = machine.seats(layout.workers())?;
     tracing::info!("loading {:?} with {layout}", spec.name);
     if spec.options.load_format != LoadFormat::Dummy {
         Checkpoint::fetch(&spec.source, spec.commit.as_deref(), Files::WithWeights).await?;
     }
-    Ok((spec, layout, plans))
+    // With the layout pinned, a dead worker is awaited and not planned around.
+    let options =
+        ModelOptions { tp: Some(layout.tp), pp: Some(layout.pp), dp: Some(layout.dp), ..spec.options.clone() };
+    Ok((ModelSpec { options, ..spec }, seats))
 }
 
 /// A replica that fails before all have formed is a start-up error. Later it would simply form again.
-async fn replicas_formed(cluster: &Cluster) -> anyhow::Result<()> {
-    let failure = |view: &View| view.replicas.values().find_map(|replica| replica.last_error.clone());
-    let all_serve = |view: &View| {
-        !view.replicas.is_empty() && view.replicas.values().all(|replica| replica.state == ReplicaState::Serving)
+async fn replicas_formed(cluster: &Cluster, spec: &ModelSpec) -> anyhow::Result<()> {
+    let failure = |view: &View| {
+        let of_replica = view.replicas.values().find_map(|replica| Some(replica.failure.as_ref()?.cause.clone()));
+        let status = view.model_status.get(&spec.name);
+        let hopeless = status.filter(|status| status.state == ModelState::Failed || status.missing_bytes.is_some());
+        of_replica.or_else(|| hopeless?.error.clone())
     };
-    let mut view = cluster.view().await?;
+    let all_serve = |view: &View| spec.replicas().contains(&(view.serving_replicas(&spec.name).count() as u32));
+    let mut view = cluster.view();
     let view = view.wait_for(|view| all_serve(view) || failure(view).is_some()).await?;
     failure(&view).map_or(Ok(()), |cause| Err(anyhow!(cause)))
 }

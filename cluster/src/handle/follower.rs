@@ -57,18 +57,21 @@ struct Follower<'a> {
 
 impl Follower<'_> {
     async fn run(mut self) {
+        let mut said_so = false;
         loop {
-            match self.follow().await {
+            let error = match self.follow().await {
                 Ok(()) | Err(StoreError::Compacted | StoreError::Conflict) => continue,
-                Err(error) => self.sender.send_if_modified(|view| {
-                    let was_linked = matches!(view.link, Link::Live | Link::Settling);
-                    if was_linked {
-                        tracing::warn!("what is running carries on, and changes wait: {error}");
-                        view.link = Link::Lost;
-                    }
-                    was_linked
-                }),
+                Err(error) => error,
             };
+            let link = self.sender.borrow().link;
+            match link {
+                Link::Live | Link::Settling => {
+                    tracing::warn!("what is running carries on, and changes wait: {error}");
+                    self.sender.send_modify(|view| view.link = Link::Lost);
+                }
+                Link::Connecting if !std::mem::replace(&mut said_so, true) => tracing::warn!("waiting: {error}"),
+                Link::Connecting | Link::Lost => {}
+            }
             sleep(RETRY_DELAY).await;
         }
     }

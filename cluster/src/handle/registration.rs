@@ -68,9 +68,10 @@ impl Keeper {
             };
             let outcome = self.keep(&path, &batch).await;
             match &outcome {
-                Err(error) if !failing => tracing::warn!("{path:?} is waiting for the store: {error}"),
-                Ok(()) if failing => tracing::info!("{path:?} has reached the store"),
-                _ => {}
+                // The view reports outages.
+                Ok(()) | Err(StoreError::Unavailable(_)) => {}
+                Err(error) if !failing => tracing::warn!("cannot register as {path:?}: {error}"),
+                Err(_) => {}
             }
             failing = outcome.is_err();
             if let Ok(Err(_)) = timeout(if failing { RETRY_DELAY } else { RENEWAL_INTERVAL }, records.changed()).await {

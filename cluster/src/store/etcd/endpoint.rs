@@ -10,6 +10,13 @@ const DEFAULT_PORT: u16 = 2379;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint(pub(super) Uri);
 
+impl Endpoint {
+    /// `host:port`.
+    pub fn address(&self) -> &str {
+        self.0.authority().map_or("", |authority| authority.as_str())
+    }
+}
+
 impl FromStr for Endpoint {
     type Err = &'static str;
 
@@ -34,7 +41,7 @@ impl FromStr for Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.0.to_string().trim_end_matches('/'))
+        write!(formatter, "http://{}", self.address())
     }
 }
 

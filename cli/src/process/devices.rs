@@ -1,11 +1,11 @@
 //! Finds the devices that `--device` names, and gives each worker one.
 
 use anyhow::{Context, bail, ensure};
-use flotilla_coordinator::Devices;
+use flotilla_coordinator::planner::Devices;
 use flotilla_kernels::cuda::{self, DeviceInfo};
 use flotilla_worker::Device;
 
-use crate::{flags::DeviceChoice, worker_child};
+use crate::flags::DeviceChoice;
 
 /// Beyond this, a layout is a slip of the finger that would swamp the machine with processes.
 const MOST_WORKERS: usize = 256;
@@ -16,18 +16,29 @@ pub struct Machine {
     ordinals: Vec<usize>,
 }
 
-/// How to start one worker.
-pub struct WorkerPlan {
-    pub id: String,
-    pub args: worker_child::Args,
+/// One worker's place on this machine.
+pub struct Seat {
+    pub device: Device,
+    /// Workers on this device, this one included.
+    pub device_sharers: usize,
     pub environment: Vec<(String, String)>,
 }
 
 impl Machine {
     const CPU: Self = Self { devices: Devices::Cpu, ordinals: Vec::new() };
 
-    /// This may load the GPU driver, which blocks.
-    pub fn find(choice: &DeviceChoice) -> anyhow::Result<Self> {
+    pub async fn find(choice: &DeviceChoice) -> anyhow::Result<Self> {
+        let choice = choice.clone();
+        tokio::task::spawn_blocking(move || Self::find_blocking(&choice)).await?
+    }
+
+    /// How many GPUs were named or found; 1 for the CPU.
+    pub fn device_count(&self) -> usize {
+        self.ordinals.len().max(1)
+    }
+
+    /// This may load the GPU driver.
+    fn find_blocking(choice: &DeviceChoice) -> anyhow::Result<Self> {
         match choice {
             DeviceChoice::Cpu => Ok(Self::CPU),
             DeviceChoice::Auto => Ok(gpus().map(|gpus| Self::with_any_of(&gpus)).unwrap_or_else(|error| {
@@ -57,24 +68,24 @@ impl Machine {
         Ok(Self { devices: Devices::AllOf(memory.collect::<anyhow::Result<_>>()?), ordinals: ordinals.to_vec() })
     }
 
-    pub fn plan(&self, workers: usize, threads: Option<usize>) -> anyhow::Result<Vec<WorkerPlan>> {
+    pub fn seats(&self, workers: usize) -> anyhow::Result<Vec<Seat>> {
         ensure!(
             workers <= MOST_WORKERS,
             "--tp × --pp × --dp is {workers} workers; a machine runs at most {MOST_WORKERS}"
         );
         let shares_a_gpu = self.ordinals.iter().any(|&ordinal| sharers(&self.ordinals, ordinal) > 1);
-        let plan = |index: usize| {
+        let seat = |index: usize| {
             let (device, device_sharers) = match self.ordinals.get(index) {
                 Some(&ordinal) => (Device::Cuda(ordinal), sharers(&self.ordinals, ordinal)),
                 None => (Device::Cpu, workers),
             };
-            WorkerPlan {
-                id: format!("worker-{index}"),
-                args: worker_child::Args { device, device_sharers, threads },
+            Seat {
+                device,
+                device_sharers,
                 environment: if shares_a_gpu { cuda::shared_device_env(index) } else { Vec::new() },
             }
         };
-        Ok((0..workers).map(plan).collect())
+        Ok((0..workers).map(seat).collect())
     }
 }
 
@@ -104,11 +115,11 @@ mod tests {
     fn a_gpu_named_twice_is_shared() {
         let machine = Machine::with_all_of(&[1, 1, 0], &two_gpus()).unwrap();
         assert_eq!(machine.devices, Devices::AllOf(vec![400, 400, 800]));
-        let plans = machine.plan(3, None).unwrap();
-        let places: Vec<_> = plans.iter().map(|plan| (plan.args.device, plan.args.device_sharers)).collect();
+        let seats = machine.seats(3).unwrap();
+        let places: Vec<_> = seats.iter().map(|seat| (seat.device, seat.device_sharers)).collect();
         assert_eq!(places, [(Device::Cuda(1), 2), (Device::Cuda(1), 2), (Device::Cuda(0), 1)]);
-        assert_ne!(plans[0].environment, plans[1].environment);
-        assert!(Machine::with_any_of(&two_gpus()).plan(2, None).unwrap()[1].environment.is_empty());
+        assert_ne!(seats[0].environment, seats[1].environment);
+        assert!(Machine::with_any_of(&two_gpus()).seats(2).unwrap()[1].environment.is_empty());
     }
 
     #[test]

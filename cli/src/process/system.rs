@@ -1,4 +1,13 @@
-//! The system calls that the standard library lacks.
+//! What this process asks of the operating system.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+
+/// Ask early: once an upgrade has replaced the file, the answer names the one that is gone.
+pub fn program() -> anyhow::Result<PathBuf> {
+    std::env::current_exe().context("cannot find this program's file, to start workers from")
+}
 
 /// Each client holds a socket, and the usual soft limit of 1,024 is below the length of the queue.
 #[allow(unsafe_code)]

@@ -1,0 +1,52 @@
+//! Checks a model, and puts it among a cluster's.
+
+use anyhow::ensure;
+use flotilla_cluster::{Batch, Cluster, LoadFormat, ModelSpec, View, store::StoreError};
+use flotilla_coordinator::planner::Demand;
+use flotilla_models::{Checkpoint, Files};
+
+/// The model at exactly this checkpoint.
+pub fn pinned(request: ModelSpec, checkpoint: &Checkpoint) -> ModelSpec {
+    let commit = Some(checkpoint.commit().to_owned()).filter(|commit| !commit.is_empty());
+    ModelSpec { source: checkpoint.name().to_owned(), commit, ..request }
+}
+
+/// Resolves the revision in `request.commit`, and refuses a checkpoint or options that no workers could serve.
+/// It downloads no weights.
+pub async fn check(request: ModelSpec) -> anyhow::Result<(ModelSpec, Demand)> {
+    let checkpoint = Checkpoint::fetch(&request.source, request.commit.as_deref(), Files::Metadata).await?;
+    let spec = pinned(request, &checkpoint);
+    let demand = Demand::new(&checkpoint.architecture()?, &spec.options)?;
+    if spec.commit.is_none() && spec.options.load_format != LoadFormat::Dummy {
+        checkpoint.weight_files()?;
+    }
+    Ok((spec, demand))
+}
+
+/// Stores the next generation of a model, unless its record has changed since `view`.
+pub async fn save(cluster: &Cluster, view: &View, mut spec: ModelSpec) -> anyhow::Result<ModelSpec> {
+    for other in view.models.values().filter(|other| other.name != spec.name) {
+        for name in names(&spec) {
+            let free = names(other).all(|taken| taken != name);
+            ensure!(free, "model {:?} already answers to {name:?}; choose another --served-model-name", other.name);
+        }
+    }
+    // The status of a model that was just removed must not pass for this one's.
+    let reported = view.model_status.get(&spec.name).map(|status| status.generation);
+    let stored = view.models.get(&spec.name).map(|old| old.generation);
+    spec.generation = reported.max(stored).unwrap_or(0).saturating_add(1);
+    let mut batch = Batch::default();
+    batch.require::<ModelSpec>(&spec.name, view.revision_of::<ModelSpec>(&spec.name));
+    batch.put(&spec);
+    cluster.commit(batch).await?;
+    Ok(spec)
+}
+
+/// Whether [`save`] failed only because the record, or the store itself, was new since the view.
+pub fn is_conflict(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(StoreError::Conflict))
+}
+
+pub fn names(spec: &ModelSpec) -> impl Iterator<Item = &String> {
+    [&spec.name].into_iter().chain(&spec.aliases)
+}

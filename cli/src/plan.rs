@@ -1,0 +1,183 @@
+//! `flotilla plan`: what the planner would do with a model on workers that need not exist.
+
+use std::{str::FromStr, sync::Arc};
+
+use anyhow::{bail, ensure};
+use flotilla_coordinator::planner::{self, Change, Demand, Hardware, Model, Placement, Worker, size};
+use flotilla_models::{Checkpoint, Files};
+use serde_json::{Value, json};
+
+use crate::flags::{ModelFlags, values};
+
+const MOST_WORKERS: u32 = 10_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// HOSTSxWORKERSxMEMORY, such as 2x8x80GiB; separate unlike hosts with commas, and add @SPEED to compare them
+    #[arg(long, env = "FLOTILLA_WORKERS", required = true, value_delimiter = ',', value_name = "HOSTS")]
+    workers: Vec<Hosts>,
+
+    /// On the CPU, MEMORY is each worker's --memory; on a GPU it is the card's
+    #[arg(long, env = "FLOTILLA_PLAN_DEVICE", default_value = "cuda")]
+    device: Device,
+
+    /// Print JSON
+    #[arg(long, env = "FLOTILLA_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    json: bool,
+
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Device {
+    Cuda,
+    Cpu,
+}
+
+/// Hosts that are alike.
+#[derive(Clone, Debug, PartialEq)]
+struct Hosts {
+    count: u32,
+    workers_each: u32,
+    memory: u64,
+    speed: f32,
+}
+
+impl FromStr for Hosts {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (shape, speed) = text.split_once('@').unwrap_or((text, "1"));
+        let count = values::count::<1, MOST_WORKERS>;
+        let (count, workers_each, memory) = match shape.split(['x', 'X', '×']).collect::<Vec<_>>()[..] {
+            [hosts, workers, memory] => (count(hosts)?, count(workers)?, memory),
+            [workers, memory] => (1, count(workers)?, memory),
+            [memory] => (1, 1, memory),
+            _ => return Err("give HOSTSxWORKERSxMEMORY, such as 2x8x80GiB, or 8x80GiB for one host".into()),
+        };
+        let speed = speed.trim().parse().ok().filter(|&speed: &f32| speed.is_normal() && speed > 0.0);
+        let speed = speed.ok_or("after @, give a speed above 0, such as 2x8x80GiB@1.5")?;
+        if memory.trim().parse::<f64>().is_ok() {
+            return Err("end with each worker's memory and its unit, such as 2x8x80GiB".into());
+        }
+        Ok(Self { count, workers_each, memory: values::bytes(memory)? as u64, speed })
+    }
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let workers = workers(&args.workers, args.device)?;
+    let checkpoint = Checkpoint::fetch(args.model.source(), args.model.revision(), Files::Config).await?;
+    let spec = args.model.spec(&checkpoint);
+    let demand = Arc::new(Demand::new(&checkpoint.architecture()?, &spec.options)?);
+    let (least_replicas, most_replicas) = (spec.options.dp.unwrap_or(1), spec.options.dp);
+    let model = Model { least_replicas, most_replicas, ..Model::new(spec.name.clone(), demand.clone()) };
+
+    let mut plan = planner::plan(&[model], &workers, &[]);
+    let placements = plan.changes.iter().filter_map(|change| match change {
+        Change::Add { placement, .. } => Some(placement),
+        _ => None,
+    });
+    let replicas: Vec<_> = placements.map(|placement| replica(&demand, placement, &workers)).collect();
+    let idle = workers.len() - replicas.iter().map(|replica| replica.placement.workers.len()).sum::<usize>();
+    let shortfall = plan.shortfalls.remove(&spec.name);
+    if args.json {
+        let replicas: Vec<_> = replicas.iter().map(Replica::json).collect();
+        let missing_bytes = shortfall.as_ref().map(|shortfall| shortfall.missing_bytes);
+        let report =
+            json!({"model": spec.name, "replicas": replicas, "idle_workers": idle, "missing_bytes": missing_bytes});
+        crate::announce(format_args!("{report:#}"));
+    } else if !replicas.is_empty() {
+        let used = workers.len() - idle;
+        let plural = if replicas.len() == 1 { "" } else { "s" };
+        crate::announce(format_args!("{} replica{plural} on {used} of {} workers", replicas.len(), workers.len()));
+        (1..).zip(&replicas).for_each(|(number, replica)| crate::announce(replica.text(number)));
+    }
+    if let Some(shortfall) = shortfall {
+        bail!("{:?} does not fit: {}", spec.name, shortfall.message);
+    }
+    Ok(())
+}
+
+fn workers(kinds: &[Hosts], device: Device) -> anyhow::Result<Vec<Worker>> {
+    let total: u64 = kinds.iter().map(|kind| u64::from(kind.count) * u64::from(kind.workers_each)).sum();
+    ensure!(total <= MOST_WORKERS.into(), "--workers describes {total} workers; give at most {MOST_WORKERS}");
+    let mut workers = Vec::new();
+    for (number, kind) in (1..).zip(kinds.iter().flat_map(|kind| (0..kind.count).map(move |_| kind))) {
+        for index in 0..kind.workers_each {
+            let id = format!("host{number}-{index}");
+            let worker = match device {
+                Device::Cuda => Worker::new(id, Hardware::Cuda, kind.memory),
+                Device::Cpu => Worker { memory_cap: Some(kind.memory), ..Worker::new(id, Hardware::Cpu, u64::MAX) },
+            };
+            workers.push(Worker { host: format!("host{number}"), speed: kind.speed, ..worker });
+        }
+    }
+    Ok(workers)
+}
+
+struct Replica<'a> {
+    placement: &'a Placement,
+    /// Of each rank, for each stage.
+    weight_bytes: Vec<u64>,
+    kv_tokens: u64,
+}
+
+fn replica<'a>(demand: &Demand, placement: &'a Placement, workers: &[Worker]) -> Replica<'a> {
+    let mut replica = Replica { placement, weight_bytes: vec![0; placement.layout.stages.len()], kv_tokens: u64::MAX };
+    for (rank, id) in placement.workers.iter().enumerate() {
+        let (stage, worker) = (rank / placement.layout.tp as usize, workers.iter().find(|worker| worker.id == *id));
+        if let Some(usage) = worker.and_then(|worker| demand.usage(&placement.layout, stage, worker)) {
+            replica.weight_bytes[stage] = usage.weight_bytes;
+            replica.kv_tokens = replica.kv_tokens.min(usage.kv_tokens);
+        }
+    }
+    replica
+}
+
+impl Replica<'_> {
+    fn stages(&self) -> impl Iterator<Item = ((&std::ops::Range<usize>, &[String]), &u64)> {
+        let Placement { layout, workers } = self.placement;
+        layout.stages.iter().zip(workers.chunks(layout.tp as usize)).zip(&self.weight_bytes)
+    }
+
+    fn text(&self, number: usize) -> String {
+        let (layout, tokens) = (&self.placement.layout, self.kv_tokens);
+        let mut text =
+            format!("\nreplica {number}: tp={} pp={}, room for {tokens} tokens of KV", layout.tp, layout.pp());
+        for ((layers, workers), &bytes) in self.stages() {
+            let layers = format!("{}-{}", layers.start, layers.end - 1);
+            text += &format!("\n  layers {layers:<7} {:>10} a worker  {}", size(bytes), workers.join(" "));
+        }
+        text
+    }
+
+    fn json(&self) -> Value {
+        let stages = self.stages().map(|((layers, workers), bytes)| {
+            json!({"layers": [layers.start, layers.end], "workers": workers, "weight_bytes": bytes})
+        });
+        let Placement { layout, workers } = self.placement;
+        let stages: Vec<_> = stages.collect();
+        json!({"tp": layout.tp, "pp": layout.pp(), "workers": workers, "kv_tokens": self.kv_tokens, "stages": stages})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_are_read_as_people_write_them() {
+        let hosts = |count, workers_each, speed| Ok(Hosts { count, workers_each, memory: 80 << 30, speed });
+        assert_eq!("2x8x80GiB".parse(), hosts(2, 8, 1.0));
+        assert_eq!(" 8 × 80 gib @ 1.5".parse(), hosts(1, 8, 1.5));
+        assert_eq!("80GiB".parse(), hosts(1, 1, 1.0));
+        for (text, words) in
+            [("2x8", "its unit"), ("0x1GiB", "from 1"), ("1x1x1x1GiB", "HOSTS"), ("1GiB@0", "speed"), ("", "size")]
+        {
+            assert!(text.parse::<Hosts>().unwrap_err().contains(words), "{text}");
+        }
+        let too_many = workers(&["200x200x1GiB".parse().unwrap()], Device::Cpu).unwrap_err();
+        assert!(too_many.to_string().contains("40000 workers"));
+    }
+}

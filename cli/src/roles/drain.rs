@@ -1,0 +1,43 @@
+//! When a draining worker may go.
+
+use std::time::Duration;
+
+use flotilla_cluster::{ReplicaState, View, ViewReceiver};
+use tokio::time::{Instant, sleep};
+
+use crate::pulse;
+
+/// Long enough for the leader to begin a replacement, if it can.
+const IDLE_TIME: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Waits until the worker holds no shard, or holds one that nothing needs and nothing is about to replace.
+pub async fn released(worker: &str, view: ViewReceiver) {
+    let mut changes = view.clone();
+    tokio::select! {
+        _ = changes.wait_for(|view| !view.assignments.values().any(|assignment| assignment.uses(worker))) => {}
+        () = idle(worker, view) => {}
+    }
+}
+
+async fn idle(worker: &str, view: ViewReceiver) {
+    let mut needed = Instant::now();
+    while needed.elapsed() < IDLE_TIME {
+        sleep(POLL_INTERVAL).await;
+        let view = view.borrow().clone();
+        if is_needed(worker, &view).await {
+            needed = Instant::now();
+        }
+    }
+}
+
+async fn is_needed(worker: &str, view: &View) -> bool {
+    let Some(own) = view.assignments.values().find(|assignment| assignment.uses(worker)) else { return false };
+    let Some(pulse) = pulse::take(&own.coordinator.address).await else {
+        return view.coordinators.values().any(|coordinator| !coordinator.draining);
+    };
+    let replacement_forms = view.replicas.values().any(|replica| {
+        replica.model == own.model.name && replica.id != own.id && replica.state == ReplicaState::Forming
+    });
+    replacement_forms || pulse.replicas.iter().any(|replica| replica.id == own.id && replica.sequences > 0)
+}

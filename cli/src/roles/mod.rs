@@ -1,0 +1,6 @@
+//! The three processes of a cluster. Each opens its port first, so they and etcd can start in any order.
+
+pub mod coordinator;
+mod drain;
+pub mod router;
+pub mod worker;

@@ -1,0 +1,192 @@
+//! `flotilla worker`: one worker, or a child process for each of several devices.
+
+use std::{env, ffi::OsString, future, net::SocketAddr, os::unix::process::CommandExt, process::Command, sync::Arc};
+
+use anyhow::Context;
+use flotilla_cluster::{
+    Cluster, DEFAULT_POOL, Registration, Restart, WorkerRecord,
+    monitoring::{self, Metrics},
+    rpc::Port,
+};
+use flotilla_proto::internal::BUILD;
+use flotilla_worker::Options;
+use futures::FutureExt;
+use tokio::{task::spawn_blocking, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::drain;
+use crate::{
+    flags::{DeviceFlags, EtcdFlags, ListenFlags, Listening, ShutdownFlags, host_name, values},
+    process::{Launch, Machine, Seat, Signals, Supervisor, follow_parent, system},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    etcd: EtcdFlags,
+    #[command(flatten)]
+    listen: ListenFlags,
+    #[command(flatten)]
+    devices: DeviceFlags,
+
+    /// The most memory that each worker may use for weights and KV [default: what its device has]
+    #[arg(long, env = "FLOTILLA_MEMORY", value_name = "SIZE", value_parser = values::bytes)]
+    memory: Option<usize>,
+
+    /// The pool that it belongs to; each model runs on one pool
+    #[arg(long, env = "FLOTILLA_POOL", value_name = "NAME", default_value = DEFAULT_POOL, value_parser = values::name)]
+    pool: String,
+
+    /// The machine that it is on; a tensor group stays within one [default: the host's name]
+    #[arg(long, env = "FLOTILLA_HOST_NAME", value_name = "NAME", value_parser = values::name)]
+    host_name: Option<String>,
+
+    #[command(flatten)]
+    shutdown: ShutdownFlags,
+
+    /// It is the child of a `worker` with several devices, and this many workers share its own
+    #[arg(long, hide = true)]
+    device_sharers: Option<usize>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let signals = Signals::listen()?;
+    if args.device_sharers.is_some() {
+        follow_parent(signals.draining.clone());
+    }
+    let machine = Machine::find(&args.devices.device).await?;
+    match machine.seats(machine.device_count())?.as_slice() {
+        [seat] => work(&args, seat, signals).await,
+        seats => supervise(&args, seats, signals).await,
+    }
+}
+
+/// The parts of a worker's record that only its own process knows.
+pub async fn describe(options: &Options) -> anyhow::Result<WorkerRecord> {
+    let description = spawn_blocking({
+        let options = options.clone();
+        move || flotilla_worker::describe(&options)
+    });
+    let description = description.await??;
+    Ok(WorkerRecord {
+        // JSON's readers keep whole numbers exact up to 2^53.
+        instance: rand::random_range(1..1 << 53),
+        device: options.device.to_string(),
+        memory_bytes: description.memory_bytes,
+        memory_cap: options.memory,
+        speed: description.speed,
+        build: BUILD.to_owned(),
+        ..WorkerRecord::default()
+    })
+}
+
+async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<()> {
+    let (program, host) = (system::program()?, args.host_name.clone().unwrap_or_else(host_name));
+    let Listening { listener, bound, advertised, name } = args.listen.bind(&args.etcd.etcd, &host).await?;
+    let peers = match bound.ip().is_unspecified() {
+        true => advertised.resolve().await.with_context(|| format!("cannot find {advertised}; give --advertise"))?,
+        false => bound,
+    };
+    let options = Options {
+        device_sharers: args.device_sharers.unwrap_or(1),
+        threads: args.devices.threads.map(|threads| threads as usize),
+        memory: args.memory.map(|bytes| bytes as u64),
+        peer_address: peers.ip(),
+        ..Options::new(seat.device)
+    };
+    let (id, address, pool) = (name.clone(), advertised.to_string(), args.pool.clone());
+    let cluster = args.etcd.connect();
+    let registration =
+        Arc::new(cluster.register(WorkerRecord { id, address, host, pool, ..describe(&options).await? }));
+    let leaving = signals.draining.child_token();
+    let routes = monitoring::routes(Metrics::default(), readiness(&registration, leaving.clone()));
+    crate::announce(format_args!("Flotilla worker {name} is listening: http://{bound}"));
+
+    let (drain_time, view) = (args.shutdown.shutdown_timeout, cluster.view());
+    let leave = async {
+        if leaving.run_until_cancelled(restart_ordered(&cluster, &name)).await.is_some() {
+            tracing::info!("draining, to restart");
+            leaving.cancel();
+        }
+        registration.update(|record| record.draining = true);
+        let _ = timeout(drain_time, drain::released(&name, view)).await;
+    };
+    let serving = flotilla_worker::serve(Port { listener, routes }, options, leave);
+    let outcome = signals.allow(drain_time, serving).await;
+    if let Some(registration) = Arc::into_inner(registration) {
+        registration.revoke().await;
+    }
+    if outcome.transpose()?.is_some() && !signals.draining.is_cancelled() {
+        return Err(Command::new(program).args(same_place(&name, bound)).exec()).context("cannot restart");
+    }
+    system::exit_at_once()
+}
+
+fn readiness(
+    registration: &Arc<Registration<WorkerRecord>>,
+    leaving: CancellationToken,
+) -> impl Fn() -> Result<(), String> + Clone + use<> {
+    let registration = Arc::downgrade(registration);
+    move || match registration.upgrade() {
+        _ if leaving.is_cancelled() => Err("the worker is draining".to_owned()),
+        Some(registration) if registration.is_registered() => Ok(()),
+        _ => Err("the worker is not registered: etcd has not answered, or another worker has its name".to_owned()),
+    }
+}
+
+/// Takes the order out of the store first, or the next process would obey it too.
+async fn restart_ordered(cluster: &Cluster, name: &str) {
+    let mut view = cluster.view();
+    loop {
+        let ordered = view.borrow_and_update().restarts.contains_key(name);
+        if ordered && cluster.delete::<Restart>(name).await.is_ok() {
+            return;
+        }
+        if view.changed().await.is_err() {
+            return future::pending().await;
+        }
+    }
+}
+
+fn same_place(name: &str, bound: SocketAddr) -> Vec<OsString> {
+    own_arguments_with([format!("--name={name}"), format!("--listen={bound}")])
+}
+
+/// Of a flag that is given twice, the later counts.
+fn own_arguments_with(flags: impl IntoIterator<Item = String>) -> Vec<OsString> {
+    env::args_os().skip(1).chain(flags.into_iter().map(OsString::from)).collect()
+}
+
+async fn supervise(args: &Args, seats: &[Seat], mut signals: Signals) -> anyhow::Result<()> {
+    let launch = |(index, seat): (usize, &Seat)| {
+        let mut flags = vec![
+            format!("--device={}", seat.device),
+            format!("--device-sharers={}", seat.device_sharers),
+            format!("--listen={}", args.listen.listen.nth(index)?),
+        ];
+        if let Some(advertise) = &args.listen.advertise {
+            flags.push(format!("--advertise={}", advertise.nth(index)?));
+        }
+        flags.extend(args.listen.name.iter().map(|name| format!("--name={name}-{index}")));
+        anyhow::Ok(Launch {
+            name: format!("the worker on {}", seat.device),
+            arguments: own_arguments_with(flags),
+            environment: seat.environment.clone(),
+            attend: Box::new(|ready_line| {
+                crate::announce(ready_line);
+                future::pending().boxed()
+            }),
+        })
+    };
+    let launches = seats.iter().enumerate().map(launch).collect::<Result<_, _>>()?;
+    let (supervisor, draining) = (Supervisor::new()?, signals.draining.clone());
+    let work = async {
+        supervisor.start(launches).await?;
+        draining.cancelled().await;
+        supervisor.drain().await;
+        Ok(())
+    };
+    let outcome = signals.allow(args.shutdown.shutdown_timeout, work).await;
+    supervisor.stop().await;
+    outcome.unwrap_or(Ok(()))
+}
