@@ -27,3 +27,8 @@ pub async fn unless_silent<T>(answer: impl Future<Output = T>) -> Option<T> {
         () = silence => None,
     }
 }
+
+/// `first`, doubled for each failure after the first.
+pub fn back_off(first: Duration, failures: u32, longest: Duration) -> Duration {
+    first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(longest)
+}

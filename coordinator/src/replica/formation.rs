@@ -15,12 +15,13 @@ use crate::{scheduler, ticks::TICK};
 const LOAD_DEADLINE: Duration = Duration::from_secs(3600);
 const JOIN_DEADLINE: Duration = Duration::from_secs(300);
 const ALLOCATE_DEADLINE: Duration = Duration::from_secs(600);
-/// Joining gets this many steps' deadlines, if that is less.
+/// Joining, or beginning to load, gets this many steps' deadlines, from the shortest up to `JOIN_DEADLINE`.
 const JOIN_STEPS: u32 = 3;
+const SHORTEST_DEADLINE: Duration = Duration::from_secs(10);
 
 struct Round {
     task: &'static str,
-    /// How long it may go without progress.
+    /// How long it may go without progress, unless a rank is reading its weights.
     deadline: Duration,
 }
 
@@ -31,11 +32,12 @@ pub async fn form(
 ) -> Result<scheduler::Config, Breakdown> {
     let options = &assignment.model.options;
     let width = assignment.tp as usize;
+    let deadline = step_deadline.saturating_mul(JOIN_STEPS).clamp(SHORTEST_DEADLINE, JOIN_DEADLINE);
 
     for rank in links.ranks() {
         links.send(rank, command::Kind::Load(load(assignment, rank)));
     }
-    let round = Round { task: "load its weights", deadline: LOAD_DEADLINE };
+    let round = Round { task: "load its weights", deadline };
     let tickets: Vec<Loaded> = gather(links, round, |report| match report {
         report::Kind::Loaded(loaded) => Some(loaded),
         _ => None,
@@ -47,7 +49,6 @@ pub async fn form(
         let tensor_ticket = tickets[index - index % width].tensor_ticket.clone();
         links.send(rank, command::Kind::Join(Join { tensor_ticket, upstream_ticket: upstream.unwrap_or_default() }));
     }
-    let deadline = JOIN_DEADLINE.min(step_deadline.saturating_mul(JOIN_STEPS));
     let round = Round { task: "join the other ranks", deadline };
     let capacities = gather(links, round, |report| match report {
         report::Kind::Joined(joined) => Some(joined.page_capacity),
@@ -115,6 +116,7 @@ async fn gather<T>(
     let mut answers: Vec<Option<T>> = links.ranks().map(|_| None).collect();
     let (mut waited, mut progress) = (Duration::ZERO, links.progress());
     while let Some(missing) = answers.iter().position(Option::is_none) {
+        let deadline = if links.is_loading() { LOAD_DEADLINE } else { deadline };
         if waited >= deadline {
             let others = links.ranks().filter(|rank| answers[rank.0].is_none()).collect();
             let cause = format!("it did not {task} within {deadline:?}");

@@ -86,9 +86,13 @@ impl Links {
         self.ranks().filter(|rank| Some(place(rank)) == last).collect()
     }
 
-    /// Changes for as long as any rank is getting on with its download or its weights.
-    pub fn progress(&self) -> u64 {
-        self.links.iter().fold(0, |sum, link| sum.wrapping_add(link.heartbeat.done_bytes))
+    /// Changes for as long as any rank is getting somewhere.
+    pub fn progress(&self) -> Vec<(Phase, u64)> {
+        self.links.iter().map(|link| (link.heartbeat.phase(), link.heartbeat.done_bytes)).collect()
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.links.iter().any(|link| matches!(link.heartbeat.phase(), Phase::Downloading | Phase::Loading))
     }
 
     /// The next tick, or report other than a heartbeat. Nothing is lost if the future is dropped.

@@ -18,6 +18,7 @@ use crate::{
     metrics::ReplicaMetrics,
     scheduler::{self, Scheduler},
     service::{Limits, Port, Session, Station},
+    ticks::back_off,
 };
 use breakdown::Breakdown;
 use links::Links;
@@ -28,6 +29,7 @@ const GPU_STEP_DEADLINE: Duration = Duration::from_secs(60);
 /// Serving for this long ends a streak of failures.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 const FIRST_DELAY: Duration = Duration::from_millis(250);
+const DELAY_IF_STUCK: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(8);
 
 pub struct Replica {
@@ -44,11 +46,11 @@ impl Replica {
         self.metrics.clear_load();
         loop {
             let epoch = self.station.begin_epoch();
-            match self.form(epoch).await {
+            let failure = match self.form(epoch).await {
                 Ok((links, config)) => self.serve(epoch, links, config, &mut streak).await,
-                Err(breakdown) => drop(self.report(epoch, breakdown, &mut streak)),
-            }
-            sleep(retry_delay(streak)).await;
+                Err(breakdown) => self.report(epoch, breakdown, &mut streak),
+            };
+            sleep(retry_delay(failure.kind, failure.streak)).await;
         }
     }
 
@@ -63,18 +65,21 @@ impl Replica {
         Ok((links, config))
     }
 
-    async fn serve(&mut self, epoch: Epoch, mut links: Links, config: scheduler::Config, streak: &mut u32) {
+    async fn serve(&mut self, epoch: Epoch, mut links: Links, config: scheduler::Config, streak: &mut u32) -> Failure {
         let (began, deadline) = (Instant::now(), self.step_deadline());
         let mut port = self.open_session(epoch, config.pages);
         let mut scheduler = Scheduler::new(config);
         let Err(breakdown) = steps::run(&mut scheduler, &mut links, &mut port, &mut self.metrics, deadline).await;
         drop(links);
-        if began.elapsed() >= STABLE_AFTER {
+        let stuck_for = if breakdown.kind == FailureKind::Stuck { deadline } else { Duration::ZERO };
+        if began.elapsed().saturating_sub(stuck_for) >= STABLE_AFTER {
             *streak = 0;
         }
         let blame = (breakdown.kind == FailureKind::Crash).then(|| scheduler.blame());
         // The state changes first, so that a resume is not sent back here.
-        port.fail(self.report(epoch, breakdown, streak), blame);
+        let failure = self.report(epoch, breakdown, streak);
+        port.fail(failure.cause.clone(), blame);
+        failure
     }
 
     fn open_session(&mut self, epoch: Epoch, pages: u32) -> Port {
@@ -97,8 +102,7 @@ impl Replica {
         port
     }
 
-    /// Returns the cause.
-    fn report(&mut self, epoch: Epoch, breakdown: Breakdown, streak: &mut u32) -> String {
+    fn report(&mut self, epoch: Epoch, breakdown: Breakdown, streak: &mut u32) -> Failure {
         *streak = streak.saturating_add(1);
         let Assignment { id: replica, workers, .. } = &self.station.assignment;
         let worker = &workers[breakdown.rank.0];
@@ -106,13 +110,15 @@ impl Replica {
         tracing::error!(%replica, %epoch, "{cause}");
         self.metrics.epoch_failed();
         let suspects = breakdown.suspects().map(|rank| workers[rank.0].id.clone()).collect();
-        self.station.fail(Failure { epoch, kind: breakdown.kind, suspects, cause: cause.clone(), streak: *streak });
-        cause
+        let failure = Failure { epoch, kind: breakdown.kind, suspects, cause, streak: *streak };
+        self.station.fail(failure.clone());
+        failure
     }
 }
 
-/// The first retry comes at once: it either works, or shows which worker is gone.
-fn retry_delay(streak: u32) -> Duration {
-    let doublings = streak.checked_sub(2);
-    doublings.map_or(Duration::ZERO, |it| FIRST_DELAY.saturating_mul(2_u32.saturating_pow(it)).min(LONGEST_DELAY))
+/// The first retry comes at once: it either works, or shows which worker is gone. A stuck worker may well form again
+/// and only then get stuck, so the leader gets time to replace it first.
+fn retry_delay(kind: FailureKind, streak: u32) -> Duration {
+    let least = if kind == FailureKind::Stuck { DELAY_IF_STUCK } else { Duration::ZERO };
+    if streak < 2 { least } else { back_off(FIRST_DELAY, streak - 1, LONGEST_DELAY).max(least) }
 }

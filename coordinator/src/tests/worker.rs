@@ -74,7 +74,8 @@ impl FakeWorker {
                 (Health::PoisonedBy(token), Some(command::Kind::Step(step)))
                     if step.batches[0].admitted.iter().any(|admission| admission.prompt[0] == token) =>
                 {
-                    fault("illegal memory access")
+                    let _ = reports.send(Report { epoch, kind: Some(fault("illegal memory access")) });
+                    return;
                 }
                 (Health::Stuck, Some(command::Kind::Step(_))) | (_, None) => {
                     report::Kind::Heartbeat(Heartbeat::default())

@@ -7,8 +7,8 @@ use std::{
 
 use flotilla_cluster::{Failure, FailureKind, SetAside, WorkerRecord};
 
-use super::{back_off, round::Round};
-use crate::leader::errands::Errand;
+use super::round::Round;
+use crate::{leader::errands::Errand, ticks::back_off};
 
 /// A probe shows whether a lost worker is back. It cannot show that any other fault has passed.
 const FIRST_WAIT_IF_LOST: Duration = Duration::from_millis(250);
@@ -42,6 +42,8 @@ struct Spell {
     record: SetAside,
     /// `None` while a probe is out.
     until: Option<Instant>,
+    /// The other suspects, if it was a guess.
+    in_place_of: Vec<String>,
 }
 
 impl Bench {
@@ -72,7 +74,13 @@ impl Bench {
         let wait = back_off(first_wait, history.failures, LONGEST_WAIT);
         tracing::warn!("setting {} aside for at least {wait:?}: {}", worker.id, failure.cause);
         let record = SetAside { worker: worker.id.clone(), instance: worker.instance, cause: failure.cause.clone() };
-        history.spell = Some(Spell { record, until: Some(now + wait) });
+        let in_place_of = failure.suspects.iter().filter(|id| **id != worker.id).cloned().collect();
+        history.spell = Some(Spell { record, until: Some(now + wait), in_place_of });
+        // The fault has followed this worker, so whoever was set aside in its place need not wait.
+        let spells = self.histories.values_mut().filter_map(|history| history.spell.as_mut());
+        for spell in spells.filter(|spell| spell.in_place_of.contains(&worker.id)) {
+            spell.until = spell.until.map(|_| now);
+        }
     }
 
     /// A worker that serves under a later epoch has shown all that a probe could.
@@ -98,7 +106,8 @@ impl Bench {
         let (view, now) = (round.view, round.now);
         if !std::mem::replace(&mut self.has_read_the_store, true) {
             for record in view.set_aside.values() {
-                let spell = Spell { record: record.clone(), until: Some(now + PROBE_INTERVAL) };
+                let spell =
+                    Spell { record: record.clone(), until: Some(now + PROBE_INTERVAL), in_place_of: Vec::new() };
                 self.history(&record.worker, now).spell.get_or_insert(spell);
             }
         }

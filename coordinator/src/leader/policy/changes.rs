@@ -105,7 +105,7 @@ impl Policy {
     }
 }
 
-/// A worker whose lease has expired stays a member, for only its replica can tell that it is gone.
+/// A worker whose lease has expired stays a member, until its replica loses it or another has its address.
 fn members<'a>(round: &Round<'a>, newcomers: &BTreeSet<String>) -> Members<'a> {
     let view = round.view;
     let is_trusted = |assignment: &&Assignment| {
@@ -115,6 +115,9 @@ fn members<'a>(round: &Round<'a>, newcomers: &BTreeSet<String>) -> Members<'a> {
             && failure.is_none_or(|failure| failure.streak < FAILURES_THAT_END_TRUST)
     };
     let assigned = view.assignments.values().filter(is_trusted).flat_map(|assignment| &assignment.workers);
+    let addresses: BTreeSet<_> = view.workers.values().map(|worker| &worker.address).collect();
+    let is_displaced = |it: &&WorkerRecord| !view.workers.contains_key(&it.id) && addresses.contains(&it.address);
+    let assigned = assigned.filter(|worker| !is_displaced(worker));
     let builds: BTreeSet<_> = round.available_coordinators().map(|coordinator| &coordinator.build).collect();
     let arrived = view.workers.values().filter(|it| builds.contains(&it.build) && !newcomers.contains(&it.id));
     let current = |worker: &'a WorkerRecord| (worker.id.as_str(), view.workers.get(&worker.id).unwrap_or(worker));

@@ -60,7 +60,9 @@ impl Policy {
         if coordinators < 2 {
             return;
         }
-        let Some(crowded) = replicas.into_iter().max_by_key(|replica| round.load(&replica.coordinator)) else { return };
+        let busiest = round.available_coordinators().max_by_key(|coordinator| round.load(coordinator));
+        let is_busiest = |it: &&Assignment| busiest.is_some_and(|busiest| it.coordinator.is_same_process(busiest));
+        let Some(crowded) = replicas.into_iter().rfind(is_busiest) else { return };
         if let Some(heir) = round.least_busy_coordinator(crowded)
             && round.load(heir) + 1 < round.load(&crowded.coordinator)
             && round.has_come(calm_since + CALM_BEFORE_SPREADING)

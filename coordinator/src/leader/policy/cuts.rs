@@ -7,7 +7,8 @@ use std::{
 
 use flotilla_cluster::Assignment;
 
-use super::{back_off, round::Round};
+use super::round::Round;
+use crate::ticks::back_off;
 
 /// Only forming a replica can show that a cut has healed.
 const FIRST_WAIT: Duration = Duration::from_secs(30);

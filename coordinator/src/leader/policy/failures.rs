@@ -34,7 +34,9 @@ impl Policy {
 
     fn judge(&mut self, round: &mut Round<'_>, assignment: &Assignment, failure: &Failure) {
         let is_news = self.judged.insert(assignment.id.clone(), failure.epoch) != Some(failure.epoch);
-        if failure.kind == FailureKind::Load {
+        let is_on_trial = self.versions.is_on_trial(&assignment.model);
+        let cannot_run = failure.kind == FailureKind::Load || failure.kind == FailureKind::Crash && is_on_trial;
+        if cannot_run {
             round.decision.assignments.remove(&assignment.id);
         }
         if !is_news {
@@ -42,7 +44,7 @@ impl Policy {
         }
         match (failure.kind, &failure.suspects[..]) {
             (FailureKind::Cut, [one, other]) => self.cuts.note([one.clone(), other.clone()], round.now),
-            (FailureKind::Load, _) if !self.versions.failed_to_load(round, assignment, &failure.cause) => {}
+            _ if cannot_run && !self.versions.failed_to_load(round, assignment, &failure.cause) => {}
             _ => self.bench.accuse(failure, &assignment.workers, round.now),
         }
     }

@@ -102,8 +102,3 @@ impl Policy {
         format!("{REPLICA_PREFIX}{number}")
     }
 }
-
-/// `first`, doubled for each failure after the first.
-fn back_off(first: Duration, failures: u32, longest: Duration) -> Duration {
-    first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(longest)
-}

@@ -8,8 +8,8 @@ use std::{
 
 use flotilla_cluster::{Assignment, LoadFormat, ModelSpec, ModelState, WorkerRecord};
 
-use super::{back_off, round::Round};
-use crate::{leader::errands::Errand, planner::Demand};
+use super::round::Round;
+use crate::{leader::errands::Errand, planner::Demand, ticks::back_off};
 
 const FIRST_CHECK_RETRY: Duration = Duration::from_secs(1);
 const FIRST_LOAD_RETRY: Duration = Duration::from_secs(15);
@@ -198,18 +198,23 @@ impl Versions {
         let Some(version) = self.version(spec) else { return };
         version.fetches.insert(worker.id.clone(), true);
         if let Err(cause) = outcome
-            && let Some(lineage) = self.0.get_mut(&spec.name).filter(|it| it.wanted.spec.runs_like(spec))
-            && lineage.fallback.is_some()
+            && self.is_on_trial(spec)
+            && let Some(lineage) = self.0.get_mut(&spec.name)
         {
             lineage.load_failures += 1;
             lineage.halt(cause, now);
         }
     }
 
+    /// Whether it is being rolled out over a version that worked.
+    pub fn is_on_trial(&self, spec: &ModelSpec) -> bool {
+        self.0.get(&spec.name).is_some_and(|it| it.fallback.is_some() && it.wanted.spec.runs_like(spec))
+    }
+
     /// Whether the worker is the likelier cause. If not, the version is halted.
     pub fn failed_to_load(&mut self, round: &Round<'_>, replica: &Assignment, cause: &str) -> bool {
+        let is_on_trial = self.is_on_trial(&replica.model);
         let Some(lineage) = self.0.get_mut(&replica.model.name) else { return false };
-        let is_on_trial = lineage.fallback.is_some() && lineage.wanted.spec.runs_like(&replica.model);
         let is_known = lineage.versions().any(|version| version.spec.runs_like(&replica.model));
         if !is_on_trial && round.is_served(&replica.model) {
             return true;

@@ -51,6 +51,15 @@ fn a_restarted_worker_takes_its_place_again() {
 }
 
 #[test]
+fn a_worker_whose_address_another_has_taken_is_gone() {
+    let mut world = World::serving(&["a", "b"], 2, None);
+    let successor = WorkerRecord { id: "c".into(), ..world.view.workers.remove("b").unwrap() };
+    world.view.workers.insert("c".into(), successor);
+    world.pass(2);
+    assert_eq!(world.placements(), ["ac"]);
+}
+
+#[test]
 fn expired_leases_and_a_new_leader_change_nothing_while_the_replica_serves() {
     let mut world = World::serving(&["a", "b", "c"], 2, None);
     let before = world.view.assignments.clone();
@@ -81,7 +90,6 @@ fn where_either_rank_could_be_stuck_the_one_common_to_both_failures_goes() {
     world.fail(FailureKind::Stuck, &["a", "b"], 1);
     assert_eq!(world.placements(), ["cb"]);
     world.fail(FailureKind::Stuck, &["c", "b"], 1);
-    world.pass(10);
     assert_eq!(world.placements(), ["ca"]);
 }
 

@@ -63,7 +63,13 @@ impl World {
     }
 
     fn add_worker(&mut self, id: &str, instance: u64) {
-        let record = WorkerRecord { id: id.into(), instance, memory_bytes: 64 << 30, ..WorkerRecord::default() };
+        let record = WorkerRecord {
+            id: id.into(),
+            address: id.into(),
+            instance,
+            memory_bytes: 64 << 30,
+            ..WorkerRecord::default()
+        };
         self.view.workers.insert(id.into(), record);
     }
 

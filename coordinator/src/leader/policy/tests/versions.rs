@@ -57,6 +57,15 @@ fn a_rollout_that_cannot_load_goes_back_and_stays_halted_until_the_next_update()
 }
 
 #[test]
+fn a_new_revision_that_keeps_crashing_halts_its_rollout_too() {
+    let mut world = World::serving(&["a", "b"], 1, None);
+    world.update("new");
+    world.finish_downloads(&Ok(()));
+    world.fail(FailureKind::Crash, &["a"], 4);
+    assert_eq!((world.commits(), failure(&world)), (vec!["old", "old"], Some("the cause")));
+}
+
+#[test]
 fn a_model_that_loads_nowhere_is_failed_with_the_cause_and_tried_again_later() {
     let mut world = World::serving(&[], 1, Some(1));
     assert!(world.status().state == ModelState::Pending && world.status().missing_bytes > Some(0));
