@@ -67,24 +67,29 @@ enum Command {
     WorkerChild(serve::child::Args),
 }
 
+impl Command {
+    fn is_worker(&self) -> bool {
+        matches!(self, Self::Worker(_) | Self::WorkerChild(_))
+    }
+}
+
 fn main() -> ExitCode {
     let cli = Cli::parse_from(std::env::args_os().map(flags::respell));
     logging::init(cli.log_level);
-    match run(cli) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    let is_worker = cli.command.is_worker();
+    let status = run(cli).inspect_err(|error| eprintln!("error: {error:#}")).map_or(1, |()| 0);
+    if is_worker {
+        process::system::exit_at_once(status);
     }
+    status.into()
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
     process::system::raise_open_file_limit();
-    let mut builder = match cli.command {
+    let mut builder = match cli.command.is_worker() {
         // A worker computes on threads of its own, and its one stream is quickest without hand-offs.
-        Command::Worker(_) | Command::WorkerChild(_) => tokio::runtime::Builder::new_current_thread(),
-        _ => tokio::runtime::Builder::new_multi_thread(),
+        true => tokio::runtime::Builder::new_current_thread(),
+        false => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = builder.enable_all().build()?;
     let outcome = runtime.block_on(async {

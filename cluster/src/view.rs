@@ -45,6 +45,12 @@ pub enum Link {
     Live,
 }
 
+impl Link {
+    pub(crate) fn is_up(self) -> bool {
+        matches!(self, Self::Settling | Self::Live)
+    }
+}
+
 pub type ViewReceiver = watch::Receiver<View>;
 
 impl View {

@@ -1,6 +1,7 @@
 //! The operations that models are made of, on the CPU and on CUDA. This crate knows no model.
 
 mod backend;
+mod bandwidth;
 mod batch;
 pub mod cpu;
 pub mod cuda;
@@ -10,6 +11,7 @@ pub mod noise;
 mod weights;
 
 pub use backend::{AttentionShape, Backend, Capacity, Linear, Memory, Norm, Residual, StepTicket};
+pub use bandwidth::memory_bandwidth;
 pub use batch::{Batch, Choice, Filters, Input, Output, PAGE_TOKENS, PageId, Penalties, Sampled, Slot, Span};
 pub use error::{Error, Result};
 pub use inspect::Inspect;

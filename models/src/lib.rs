@@ -11,7 +11,7 @@ mod sharding;
 pub use architecture::{
     Architecture, Attention, Dense, Dtype, FeedForward, Head, HeadNorms, Layer, Mixer, Norm, Projection, Tensor,
 };
-pub use checkpoint::{AddedToken, Checkpoint, Files, SamplingDefaults, TokenizerConfig};
+pub use checkpoint::{AddedToken, Checkpoint, Files, Progress, SamplingDefaults, TokenizerConfig};
 pub use error::{Error, Result};
 pub use rope::Rope;
 pub use sharding::{HeadRanges, Shard, TensorRank};

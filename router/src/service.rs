@@ -15,7 +15,7 @@ use crate::{
     waiting::{Reservation, WaitingRoom},
 };
 
-/// Work on more than this takes turns, so that many large requests neither exhaust memory nor delay small ones.
+/// Work on more than this has its own, fewer turns, so that many large requests neither exhaust memory nor delay small ones.
 const LARGE_BYTES: usize = 256 << 10;
 
 pub struct Service {
@@ -23,16 +23,20 @@ pub struct Service {
     pub catalog: watch::Sender<Catalog>,
     pub metrics: RouterMetrics,
     pub waiting_room: Arc<WaitingRoom>,
+    small_jobs: Arc<Semaphore>,
     large_jobs: Arc<Semaphore>,
 }
 
 impl Service {
     pub fn new(limits: Limits, metrics: &Metrics) -> Self {
+        let cores = available_parallelism().map_or(1, NonZero::get);
         Self {
             catalog: watch::Sender::default(),
             metrics: RouterMetrics::register(metrics),
             waiting_room: WaitingRoom::new(limits.max_waiting_bytes),
-            large_jobs: Arc::new(Semaphore::new(available_parallelism().map_or(1, NonZero::get).div_ceil(2))),
+            // With a thread for each request of a burst, those that carry tokens and pulses would starve.
+            small_jobs: Arc::new(Semaphore::new(2 * cores)),
+            large_jobs: Arc::new(Semaphore::new(cores.div_ceil(2))),
             limits,
         }
     }
@@ -43,8 +47,8 @@ impl Service {
         input: impl Borrow<Reservation> + Send + 'static,
         job: impl FnOnce(&Self) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let is_large = input.borrow().bytes() > LARGE_BYTES;
-        let turn = if is_large { self.large_jobs.clone().acquire_owned().await.ok() } else { None };
+        let turns = if input.borrow().bytes() > LARGE_BYTES { &self.large_jobs } else { &self.small_jobs };
+        let turn = turns.clone().acquire_owned().await.ok();
         let service = self.clone();
         off_loop(move || {
             let _held = (turn, input);

@@ -34,8 +34,8 @@ impl Api {
         self.sum("flotilla_router_resumes_total", "").await.unwrap_or(0.0) as usize
     }
 
-    /// The sequences that this router has open on a replica.
-    pub async fn sequences_on(&self, replica: &str) -> usize {
-        self.sum("flotilla_router_sequences", &format!("replica=\"{replica}\"")).await.unwrap_or(0.0) as usize
+    /// The sequences that run on one of this coordinator's replicas.
+    pub async fn running_on(&self, replica: &str) -> usize {
+        self.sum("flotilla_requests_running", &format!("replica=\"{replica}\"")).await.unwrap_or(0.0) as usize
     }
 }

@@ -16,7 +16,7 @@ use crate::{Api, Choice, Server, TOLERANCE, eventually, merged};
 pub const STREAMS: usize = 32;
 /// The choices of all the streams.
 pub const SEQUENCES: usize = STREAMS + STREAMS / 4;
-const TOKENS: usize = 256;
+const TOKENS: usize = 128;
 /// A stream is under way once it has had this many tokens, so that a resume has some to carry over.
 const UNDER_WAY: usize = 8;
 

@@ -32,6 +32,7 @@ mod commands;
 mod failure;
 mod gpu;
 mod grpc;
+mod routing;
 mod sampling;
 mod start_up;
 mod templates;

@@ -13,9 +13,12 @@ pub enum Error {
     /// The coordinator broke the protocol.
     #[error("bad command: {0}")]
     Command(String),
-    /// The worker panicked, or its device stopped answering.
+    /// The worker panicked.
     #[error("{0}")]
     Crash(String),
+    /// Its device has failed or stopped answering, and only a new process can use it again.
+    #[error("{0}")]
+    Unrecoverable(String),
     #[error(transparent)]
     Model(#[from] flotilla_models::Error),
     #[error(transparent)]

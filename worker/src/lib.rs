@@ -1,15 +1,26 @@
 //! Holds one shard of a model and runs the steps that it is sent.
 
+mod activity;
+mod downloads;
 mod error;
 mod executor;
 mod layers;
 mod loader;
 mod options;
+mod resources;
 mod sequences;
 mod service;
 #[cfg(test)]
 mod tests;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use error::Error;
 pub use options::{Device, Options};
+pub use resources::{Description, describe};
 pub use service::serve;
+
+/// No lock here guards an invariant that a panic could break.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

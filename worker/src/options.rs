@@ -2,6 +2,8 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
+use flotilla_kernels::cpu::CpuOptions;
+
 use crate::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,13 +20,19 @@ pub struct Options {
     pub device_sharers: usize,
     /// For the CPU. The default is this worker's share of the cores.
     pub threads: Option<usize>,
+    /// The most bytes of weights and KV that it may hold.
+    pub memory: Option<u64>,
     /// Where a CPU worker listens for the other ranks, which must be able to dial it.
     pub peer_address: IpAddr,
 }
 
 impl Options {
     pub fn new(device: Device) -> Self {
-        Self { device, device_sharers: 1, threads: None, peer_address: Ipv4Addr::LOCALHOST.into() }
+        Self { device, device_sharers: 1, threads: None, memory: None, peer_address: Ipv4Addr::LOCALHOST.into() }
+    }
+
+    pub(crate) fn cpu_threads(&self) -> usize {
+        self.threads.unwrap_or(CpuOptions::default().threads / self.device_sharers.max(1)).max(1)
     }
 }
 

@@ -1,57 +1,67 @@
 //! The gRPC service: decides which stream's epoch the executor serves, and keeps every stream's heartbeat.
 
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use flotilla_cluster::rpc;
-use flotilla_kernels::cpu::Interrupt;
-use flotilla_proto::internal::{BUILD, Command, Epoch, Report, command, worker_server};
-use tokio::net::TcpListener;
+use flotilla_models::Files;
+use flotilla_proto::internal::{
+    BUILD, Command, Epoch, FaultKind, FetchRequest, Fetched, Report, command, worker_server,
+};
 use tokio::time::MissedTickBehavior;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Streaming};
+use tonic::{Request, Response, Status, Streaming};
 
-use crate::Options;
+use crate::activity::Activity;
+use crate::downloads::{Downloads, Wanted};
 use crate::error::{Error, Result, require};
 use crate::executor::{self, Order, Reporter};
+use crate::{Options, lock};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the executor gets to release its device before the worker returns without it.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
 
-/// Serves coordinators on this listener until `shutdown`.
-pub async fn serve(listener: TcpListener, options: Options, shutdown: impl Future<Output = ()>) -> Result<()> {
+/// Serves coordinators on this listener until `shutdown`. After an error the process must exit, without waiting
+/// for the device.
+pub async fn serve(listener: impl Into<rpc::Port>, options: Options, shutdown: impl Future<Output = ()>) -> Result<()> {
     if options.device_sharers == 0 || options.threads == Some(0) {
         return Err(Error::Setup("a worker needs at least one thread, and counts among its device's sharers".into()));
     }
-    serve_with(listener, move |interrupt, orders| executor::run(&options, interrupt, orders), shutdown).await
+    serve_with(listener, move |activity, orders| executor::run(&options, activity, orders), shutdown).await
 }
 
 pub(crate) async fn serve_with(
-    listener: TcpListener,
-    execute: impl FnOnce(&Interrupt, &Receiver<Order>) + Send + 'static,
+    listener: impl Into<rpc::Port>,
+    execute: impl FnOnce(&Activity, &Receiver<Order>) + Send + 'static,
     shutdown: impl Future<Output = ()>,
 ) -> Result<()> {
-    let (interrupt, (orders, queue)) = (Interrupt::default(), mpsc::channel());
-    let gate = Gate { highest: Epoch::default(), holder: None, orders, interrupt: interrupt.clone() };
+    let activity = Arc::new(Activity::new(Downloads::new(tokio::runtime::Handle::current())));
+    let (orders, queue) = mpsc::channel();
+    let gate = Gate { highest: Epoch::default(), holder: None, orders, activity: Arc::clone(&activity) };
     let executor_ended = CancellationToken::new();
-    let guard = executor_ended.clone().drop_guard();
+    let (guard, executors_activity) = (executor_ended.clone().drop_guard(), Arc::clone(&activity));
     let thread = std::thread::Builder::new().name("executor".into()).spawn(move || {
         let _guard = guard;
-        execute(&interrupt, &queue);
+        execute(&executors_activity, &queue);
     });
     thread.map_err(|error| Error::Setup(format!("cannot start the worker's thread: {error}")))?;
 
     // Once the streams have ended and the server is gone, nothing holds the gate, and the executor's orders end.
-    let service = Service { gate: Arc::new(Mutex::new(gate)), stopping: CancellationToken::new() };
+    let service = Service {
+        gate: Arc::new(Mutex::new(gate)),
+        activity: Arc::clone(&activity),
+        stopping: CancellationToken::new(),
+    };
     let stop_streams = service.stopping.clone().drop_guard();
     let outcome = tokio::select! {
         served = rpc::serve_worker(listener, service) => {
             served.map_err(|error| Error::Setup(format!("the worker's server stopped: {error}")))
         }
         () = executor_ended.cancelled() => Err(Error::Crash("the worker's executor stopped".into())),
+        hopeless = activity.watch() => Err(hopeless),
         () = shutdown => Ok(()),
     };
     drop(stop_streams);
@@ -61,6 +71,7 @@ pub(crate) async fn serve_with(
 
 struct Service {
     gate: Arc<Mutex<Gate>>,
+    activity: Arc<Activity>,
     stopping: CancellationToken,
 }
 
@@ -71,6 +82,7 @@ impl worker_server::Worker for Service {
     async fn control(&self, request: Request<Streaming<Command>>) -> tonic::Result<Response<Self::ControlStream>> {
         let (sender, reports) = tokio::sync::mpsc::unbounded_channel();
         let (gate, stopping, mut commands) = (Arc::clone(&self.gate), self.stopping.clone(), request.into_inner());
+        let activity = Arc::clone(&self.activity);
         tokio::spawn(async move {
             let mut reporter = Reporter::new(sender.clone());
             let mut heartbeats = tokio::time::interval(HEARTBEAT_INTERVAL);
@@ -81,10 +93,10 @@ impl worker_server::Worker for Service {
                         let Ok(Some(command)) = command else { break };
                         let epoch = command.epoch;
                         if let Err(refusal) = lock(&gate).pass(command, &mut reporter) {
-                            reporter.for_epoch(epoch).fault(refusal);
+                            reporter.for_epoch(epoch).fault(FaultKind::Refused, refusal);
                         }
                     }
-                    _ = heartbeats.tick() => reporter.heartbeat(),
+                    _ = heartbeats.tick() => reporter.heartbeat(&activity),
                     () = sender.closed() => break,
                     () = stopping.cancelled() => break,
                 }
@@ -93,10 +105,18 @@ impl worker_server::Worker for Service {
         });
         Ok(Response::new(UnboundedReceiverStream::new(reports)))
     }
-}
 
-fn lock(gate: &Mutex<Gate>) -> MutexGuard<'_, Gate> {
-    gate.lock().unwrap_or_else(PoisonError::into_inner)
+    async fn fetch(&self, request: Request<FetchRequest>) -> tonic::Result<Response<Fetched>> {
+        let FetchRequest { model, commit } = request.into_inner();
+        let (wanted, downloads) =
+            (Wanted { model, commit, files: Files::WithWeights }, self.activity.downloads.clone());
+        let refusal = |error: Error| Status::failed_precondition(error.to_string());
+        let requested = tokio::task::spawn_blocking(move || downloads.request(&wanted)).await;
+        if let Some(download) = requested.map_err(|error| Status::internal(error.to_string()))?.map_err(refusal)? {
+            download.finish().await.map_err(refusal)?;
+        }
+        Ok(Response::new(Fetched {}))
+    }
 }
 
 /// Lets through only the commands of the highest epoch. A refusal leaves that epoch undisturbed.
@@ -105,7 +125,7 @@ struct Gate {
     /// The stream that began the highest epoch, while it is open.
     holder: Option<Reporter>,
     orders: Sender<Order>,
-    interrupt: Interrupt,
+    activity: Arc<Activity>,
 }
 
 impl Gate {
@@ -119,10 +139,11 @@ impl Gate {
             let build = &load.build;
             require!(build == BUILD, "the coordinator is build {build:?} and this worker {BUILD:?}; run one build");
             if let Some(displaced) = self.holder.as_ref().filter(|holder| !holder.shares_stream_with(reporter)) {
-                displaced.fault(format!("epoch {given:?} has displaced epoch {own:?}"));
+                displaced.fault(FaultKind::Refused, format!("epoch {given:?} has displaced epoch {own:?}"));
             }
             *reporter = reporter.for_epoch(Some(epoch));
             self.highest = epoch;
+            self.activity.note_load(load);
             self.switch(Some(reporter.clone()));
         }
         require!(epoch == self.highest && self.is_held_by(reporter), "epoch {given:?} was not loaded on this stream");
@@ -141,7 +162,7 @@ impl Gate {
     }
 
     fn switch(&mut self, holder: Option<Reporter>) {
-        self.interrupt.raise();
+        self.activity.interrupt.raise();
         self.holder = holder.clone();
         self.send(Order::Switch(holder));
     }

@@ -6,7 +6,8 @@ use std::str::FromStr;
 pub enum DeviceChoice {
     /// The GPUs if there are any, or else the CPU.
     Auto,
-    Cpu,
+    /// How often the CPU was named. `worker` runs a worker for each.
+    Cpu(usize),
     /// The GPUs, of which there must be one.
     Cuda,
     /// A worker on each of these GPUs. An ordinal may repeat.
@@ -20,7 +21,7 @@ impl FromStr for DeviceChoice {
         let ordinal = |item: &str| item.trim().trim_start_matches("cuda:").parse().ok();
         match text.trim().to_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
+            list if list.split(',').all(|item| item.trim() == "cpu") => Ok(Self::Cpu(list.split(',').count())),
             "cuda" => Ok(Self::Cuda),
             other => other
                 .strip_prefix("cuda:")
@@ -40,7 +41,7 @@ mod tests {
         for text in ["cuda:0,0,2", "CUDA:0, 0, 2", "cuda:0,cuda:0,cuda:2"] {
             assert_eq!(text.parse(), Ok(DeviceChoice::CudaOrdinals(vec![0, 0, 2])));
         }
-        for text in ["", "tpu", "cuda:", "cuda:0,", "cuda:-1", "cuda:0,cpu"] {
+        for text in ["", "tpu", "cuda:", "cuda:0,", "cuda:-1", "cuda:0,cpu", "cpu,", "cpu,cuda"] {
             assert!(text.parse::<DeviceChoice>().is_err(), "{text}");
         }
     }

@@ -1,6 +1,6 @@
 //! Which cluster to join or to operate.
 
-use flotilla_cluster::{Cluster, store::Endpoint};
+use flotilla_cluster::{Cluster, monitoring::Metrics, store::Endpoint};
 
 use super::values;
 
@@ -18,5 +18,12 @@ pub struct EtcdFlags {
 impl EtcdFlags {
     pub fn connect(&self) -> Cluster {
         Cluster::etcd(&self.etcd, &self.cluster)
+    }
+
+    /// For a role: the cluster, and the metrics of this process.
+    pub fn join(&self) -> (Cluster, Metrics) {
+        let (cluster, metrics) = (self.connect(), Metrics::default());
+        cluster.monitor(&metrics);
+        (cluster, metrics)
     }
 }

@@ -61,7 +61,7 @@ mod tests {
 
     #[test]
     fn no_flags_give_the_default_options() {
-        assert_eq!(serve("m").unwrap().model.options(), ModelOptions::default());
+        assert_eq!(serve("m").unwrap().model.given.request("m").options, ModelOptions::default());
     }
 
     #[test]
@@ -82,7 +82,7 @@ mod tests {
              --disable-radix-cache --disable-cuda-graph",
         ] {
             let model = serve(flags).unwrap().model;
-            assert_eq!((model.source(), model.options()), ("m", expected.clone()), "{flags}");
+            assert_eq!((model.source(), model.given.request("m").options), ("m", expected.clone()), "{flags}");
         }
     }
 

@@ -122,10 +122,6 @@ impl ModelFlags {
         self.given.revision.as_deref()
     }
 
-    pub fn options(&self) -> ModelOptions {
-        self.given.applied_to(ModelOptions::default())
-    }
-
     /// What clients call the model.
     pub fn name(&self) -> &str {
         self.given.name(self.source())

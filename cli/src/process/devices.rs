@@ -32,15 +32,15 @@ impl Machine {
         tokio::task::spawn_blocking(move || Self::find_blocking(&choice)).await?
     }
 
-    /// How many GPUs were named or found; 1 for the CPU.
-    pub fn device_count(&self) -> usize {
-        self.ordinals.len().max(1)
+    /// A seat on each device that was named or found.
+    pub fn every_seat(&self, choice: &DeviceChoice) -> anyhow::Result<Vec<Seat>> {
+        self.seats(if let DeviceChoice::Cpu(count) = choice { *count } else { self.ordinals.len().max(1) })
     }
 
     /// This may load the GPU driver.
     fn find_blocking(choice: &DeviceChoice) -> anyhow::Result<Self> {
         match choice {
-            DeviceChoice::Cpu => Ok(Self::CPU),
+            DeviceChoice::Cpu(_) => Ok(Self::CPU),
             DeviceChoice::Auto => Ok(gpus().map(|gpus| Self::with_any_of(&gpus)).unwrap_or_else(|error| {
                 tracing::info!("using the CPU: {error:#}");
                 Self::CPU

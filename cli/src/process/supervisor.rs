@@ -54,7 +54,7 @@ struct Process {
 pub fn follow_parent(draining: CancellationToken) {
     thread::spawn(move || {
         io::stdin().lock().lines().map_while(Result::ok).for_each(|_| draining.cancel());
-        system::exit_at_once()
+        system::exit_at_once(0)
     });
 }
 

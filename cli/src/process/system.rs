@@ -24,7 +24,7 @@ pub fn raise_open_file_limit() {
 
 /// Skips the exit handlers of libraries: a GPU driver's can wait for a kernel that will never finish.
 #[allow(unsafe_code)]
-pub fn exit_at_once() -> ! {
+pub fn exit_at_once(status: u8) -> ! {
     // SAFETY: `_exit` takes no pointers and may be called from any thread.
-    unsafe { libc::_exit(0) }
+    unsafe { libc::_exit(status.into()) }
 }

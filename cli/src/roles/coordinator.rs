@@ -59,7 +59,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         "model options were given, as flags or variables, without --model; add it, or use `flotilla model update`"
     );
     let Listening { listener, bound, advertised, name } = args.listen.bind(&args.etcd.etcd, &host_name()).await?;
-    let (cluster, metrics) = (args.etcd.connect(), Metrics::default());
+    let (cluster, metrics) = args.etcd.join();
     crate::announce(format_args!("Flotilla coordinator {name} is listening: http://{bound}"));
     let (arrival_wait, step_timeout) = (args.arrival_wait, args.steps.step_timeout);
     let options = Options { id: name, address: advertised.to_string(), arrival_wait, step_timeout };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flotilla_cluster::{ReplicaState, View, ViewReceiver};
+use flotilla_cluster::{Assignment, ReplicaState, View, ViewReceiver, WorkerRecord};
 use tokio::time::{Instant, sleep};
 
 use crate::pulse;
@@ -12,15 +12,15 @@ const IDLE_TIME: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Waits until the worker holds no shard, or holds one that nothing needs and nothing is about to replace.
-pub async fn released(worker: &str, view: ViewReceiver) {
+pub async fn released(worker: &WorkerRecord, view: ViewReceiver) {
     let mut changes = view.clone();
     tokio::select! {
-        _ = changes.wait_for(|view| !view.assignments.values().any(|assignment| assignment.uses(worker))) => {}
+        _ = changes.wait_for(|view| assignment_of(worker, view).is_none()) => {}
         () = idle(worker, view) => {}
     }
 }
 
-async fn idle(worker: &str, view: ViewReceiver) {
+async fn idle(worker: &WorkerRecord, view: ViewReceiver) {
     let mut needed = Instant::now();
     while needed.elapsed() < IDLE_TIME {
         sleep(POLL_INTERVAL).await;
@@ -31,8 +31,8 @@ async fn idle(worker: &str, view: ViewReceiver) {
     }
 }
 
-async fn is_needed(worker: &str, view: &View) -> bool {
-    let Some(own) = view.assignments.values().find(|assignment| assignment.uses(worker)) else { return false };
+async fn is_needed(worker: &WorkerRecord, view: &View) -> bool {
+    let Some(own) = assignment_of(worker, view) else { return false };
     let Some(pulse) = pulse::take(&own.coordinator.address).await else {
         return view.coordinators.values().any(|coordinator| !coordinator.draining);
     };
@@ -40,4 +40,8 @@ async fn is_needed(worker: &str, view: &View) -> bool {
         replica.model == own.model.name && replica.id != own.id && replica.state == ReplicaState::Forming
     });
     replacement_forms || pulse.replicas.iter().any(|replica| replica.id == own.id && replica.sequences > 0)
+}
+
+fn assignment_of<'a>(worker: &WorkerRecord, view: &'a View) -> Option<&'a Assignment> {
+    view.assignments.values().find(|assignment| assignment.workers.iter().any(|member| member.is_same_process(worker)))
 }

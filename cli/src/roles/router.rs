@@ -2,7 +2,6 @@
 
 use std::{pin::pin, time::Duration};
 
-use flotilla_cluster::monitoring::Metrics;
 use flotilla_router::{Listeners, Router};
 use tokio::time::timeout;
 
@@ -27,7 +26,8 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
     let (listeners, addresses) = args.router.bind().await?;
-    let router = Router::new(args.etcd.connect(), args.router.limits.limits(), Metrics::default());
+    let (cluster, metrics) = args.etcd.join();
+    let router = Router::new(cluster, args.router.limits.limits(), metrics);
     crate::announce(format_args!("Flotilla router is listening: {addresses}"));
     route(&router, listeners, signals, &args.shutdown, std::future::pending()).await
 }

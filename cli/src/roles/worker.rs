@@ -4,14 +4,15 @@ use std::{env, ffi::OsString, future, net::SocketAddr, os::unix::process::Comman
 
 use anyhow::Context;
 use flotilla_cluster::{
-    Cluster, DEFAULT_POOL, Registration, Restart, WorkerRecord,
-    monitoring::{self, Metrics},
-    rpc::Port,
+    Backoff, Cluster, DEFAULT_POOL, Registration, Restart, View, WorkerRecord, monitoring, rpc::Port,
 };
 use flotilla_proto::internal::BUILD;
 use flotilla_worker::Options;
 use futures::FutureExt;
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::drain;
@@ -55,7 +56,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         follow_parent(signals.draining.clone());
     }
     let machine = Machine::find(&args.devices.device).await?;
-    match machine.seats(machine.device_count())?.as_slice() {
+    match machine.every_seat(&args.devices.device)?.as_slice() {
         [seat] => work(&args, seat, signals).await,
         seats => supervise(&args, seats, signals).await,
     }
@@ -95,21 +96,21 @@ async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<
         ..Options::new(seat.device)
     };
     let (id, address, pool) = (name.clone(), advertised.to_string(), args.pool.clone());
-    let cluster = args.etcd.connect();
-    let registration =
-        Arc::new(cluster.register(WorkerRecord { id, address, host, pool, ..describe(&options).await? }));
+    let (cluster, metrics) = args.etcd.join();
+    let record = WorkerRecord { id, address, host, pool, ..describe(&options).await? };
+    let registration = Arc::new(cluster.register(record.clone()));
     let leaving = signals.draining.child_token();
-    let routes = monitoring::routes(Metrics::default(), readiness(&registration, leaving.clone()));
+    let routes = monitoring::routes(metrics, readiness(&registration, leaving.clone()));
     crate::announce(format_args!("Flotilla worker {name} is listening: http://{bound}"));
 
     let (drain_time, view) = (args.shutdown.shutdown_timeout, cluster.view());
     let leave = async {
-        if leaving.run_until_cancelled(restart_ordered(&cluster, &name)).await.is_some() {
+        if leaving.run_until_cancelled(restart_ordered(&cluster, &record)).await.is_some() {
             tracing::info!("draining, to restart");
             leaving.cancel();
         }
         registration.update(|record| record.draining = true);
-        let _ = timeout(drain_time, drain::released(&name, view)).await;
+        let _ = timeout(drain_time, drain::released(&record, view)).await;
     };
     let serving = flotilla_worker::serve(Port { listener, routes }, options, leave);
     let outcome = signals.allow(drain_time, serving).await;
@@ -119,7 +120,7 @@ async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<
     if outcome.transpose()?.is_some() && !signals.draining.is_cancelled() {
         return Err(Command::new(program).args(same_place(&name, bound)).exec()).context("cannot restart");
     }
-    system::exit_at_once()
+    Ok(())
 }
 
 fn readiness(
@@ -135,16 +136,13 @@ fn readiness(
 }
 
 /// Takes the order out of the store first, or the next process would obey it too.
-async fn restart_ordered(cluster: &Cluster, name: &str) {
-    let mut view = cluster.view();
-    loop {
-        let ordered = view.borrow_and_update().restarts.contains_key(name);
-        if ordered && cluster.delete::<Restart>(name).await.is_ok() {
-            return;
-        }
-        if view.changed().await.is_err() {
-            return future::pending().await;
-        }
+async fn restart_ordered(cluster: &Cluster, own: &WorkerRecord) {
+    let ordered = |view: &View| {
+        view.restarts.contains_key(&own.id) && view.workers.get(&own.id).is_some_and(|it| it.is_same_process(own))
+    };
+    let mut backoff = Backoff::default();
+    while !(cluster.view().wait_for(ordered).await.is_ok() && cluster.delete::<Restart>(&own.id).await.is_ok()) {
+        sleep(backoff.next_delay()).await;
     }
 }
 
@@ -169,7 +167,7 @@ async fn supervise(args: &Args, seats: &[Seat], mut signals: Signals) -> anyhow:
         }
         flags.extend(args.listen.name.iter().map(|name| format!("--name={name}-{index}")));
         anyhow::Ok(Launch {
-            name: format!("the worker on {}", seat.device),
+            name: format!("worker {index} ({})", seat.device),
             arguments: own_arguments_with(flags),
             environment: seat.environment.clone(),
             attend: Box::new(|ready_line| {

@@ -4,7 +4,7 @@ pub mod child;
 
 use std::{net::Ipv4Addr, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use flotilla_cluster::{Cluster, LoadFormat, ModelOptions, ModelSpec, ModelState, View, monitoring::Metrics};
 use flotilla_coordinator::{Options, planner};
 use flotilla_models::{Checkpoint, Files};
@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     catalog,
-    flags::{DeviceFlags, ModelFlags, RouterFlags, ShutdownFlags, StepFlags},
+    flags::{DeviceChoice, DeviceFlags, ModelFlags, RouterFlags, ShutdownFlags, StepFlags},
     logging::LogLevel,
     process::{Machine, Seat, Signals, Supervisor},
     roles::{coordinator::coordinate, router::route},
@@ -74,6 +74,9 @@ pub async fn run(args: Args, log_level: LogLevel) -> anyhow::Result<()> {
 
 /// Settles the layout before it downloads the weights, so that one which cannot work is refused early.
 async fn prepare(args: &Args) -> anyhow::Result<(ModelSpec, Vec<Seat>)> {
+    if let DeviceChoice::Cpu(count @ 2..) = args.devices.device {
+        bail!("--device names the CPU {count} times; give --device cpu, and the workers with --tp, --pp and --dp");
+    }
     let request = args.model.given.request(args.model.source());
     let (machine, (spec, demand)) = try_join!(Machine::find(&args.devices.device), catalog::check(request))?;
     let layout = planner::for_machine(&demand, spec.options.dp, &machine.devices)?;

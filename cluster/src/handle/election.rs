@@ -15,7 +15,7 @@ use super::{
     keyspace::{Incarnation, Keyspace, encode},
 };
 use crate::{
-    Link, Record, View, ViewReceiver,
+    Record, View, ViewReceiver,
     store::{Entry, LeaseId, Revision, StoreError},
 };
 
@@ -116,7 +116,7 @@ struct Candidate {
 impl Candidate {
     async fn run(mut self, id: String, won: oneshot::Sender<Term>) {
         let (term, began) = loop {
-            let vacant = |view: &View| matches!(view.link, Link::Live | Link::Settling) && elected(view).is_none();
+            let vacant = |view: &View| view.link.is_up() && elected(view).is_none();
             if !matches!(self.ended.run_until_cancelled(self.view.wait_for(vacant)).await, Some(Ok(_))) {
                 return;
             }

@@ -13,10 +13,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::runtime;
 
 use crate::{
     Record, View, ViewReceiver,
+    monitoring::Metrics,
     store::{Endpoint, EtcdStore, Keys, MemoryStore, Revision, Store, StoreError},
 };
 pub use batch::Batch;
@@ -65,8 +67,19 @@ impl Cluster {
         Ok(follower::snapshot(&self.keys, self.keys.store.read(Keys::Under(&self.keys.prefix)).await?))
     }
 
-    pub async fn get<R: Record>(&self, name: &str) -> Result<Option<R>, StoreError> {
-        Ok(self.get_with_revision(name).await?.map(|(record, _)| record))
+    /// Exposes whether the store answers this process.
+    pub fn monitor(&self, metrics: &Metrics) {
+        let connected =
+            metrics.register("etcd_connected", "1 while etcd answers this process", Gauge::<i64>::default());
+        let mut view = self.view();
+        self.runtime.spawn(async move {
+            loop {
+                connected.set(view.borrow_and_update().link.is_up().into());
+                if view.changed().await.is_err() {
+                    return;
+                }
+            }
+        });
     }
 
     pub async fn put<R: Record>(&self, record: &R) -> Result<Revision, StoreError> {
@@ -87,27 +100,6 @@ impl Cluster {
         }
     }
 
-    /// Replaces a record by what `change` makes of it, starting over if someone else wrote it meanwhile. `None` is an
-    /// absent record.
-    pub async fn update<R: Record, E: From<StoreError>>(
-        &self,
-        name: &str,
-        mut change: impl FnMut(Option<R>) -> Result<Option<R>, E>,
-    ) -> Result<Option<R>, E> {
-        loop {
-            let incarnation = self.keys.incarnation().await?;
-            let (old, written) = self.get_with_revision(name).await?.unzip();
-            let new = change(old)?;
-            let mut batch = new.as_ref().map_or_else(|| Batch::deleting::<R>(name), Batch::putting);
-            batch.require::<R>(name, written.map(|written| incarnation.cluster_revision(written)));
-            match self.keys.commit(&incarnation, &batch, None).await {
-                Ok(_) => return Ok(new),
-                Err(StoreError::Conflict) => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-    }
-
     /// Keeps the record in the store for as long as this process runs and holds the registration.
     pub fn register<R: Record + Send + 'static>(&self, record: R) -> Registration<R> {
         Registration::spawn(self.keys.clone(), record, &self.runtime)
@@ -121,14 +113,5 @@ impl Cluster {
     /// Ends this candidate's term now, if it leads, without waiting for its lease.
     pub async fn depose(&self, id: &str) -> Result<(), StoreError> {
         election::depose(&self.keys, id).await
-    }
-
-    /// The revision is the store's own.
-    async fn get_with_revision<R: Record>(&self, name: &str) -> Result<Option<(R, Revision)>, StoreError> {
-        let Some(entry) = self.keys.get(&path::<R>(name)).await? else { return Ok(None) };
-        match serde_json::from_slice(&entry.value) {
-            Ok(record) => Ok(Some((record, entry.revision))),
-            Err(source) => Err(StoreError::InvalidRecord { key: entry.key, source }),
-        }
     }
 }

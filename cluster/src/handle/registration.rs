@@ -41,10 +41,6 @@ impl<R: Record + Send + 'static> Registration<R> {
         *self.standing.borrow() == Standing::Registered
     }
 
-    pub async fn registered(&self) {
-        let _ = self.standing.clone().wait_for(|&standing| standing == Standing::Registered).await;
-    }
-
     /// Removes the record. If the store is away, its lease will.
     pub async fn revoke(self) {
         drop(self.record);

@@ -32,7 +32,7 @@ pub enum StoreError {
     NotLeader,
     #[error("the changes that a watch had yet to see are no longer kept; list the keys again")]
     Compacted,
-    #[error("the record at {key:?} is not valid")]
+    #[error("the record at {key:?} cannot be written as JSON")]
     InvalidRecord { key: String, source: serde_json::Error },
 }
 

@@ -15,6 +15,8 @@ const WIDEST_UNASKED: usize = 16;
 const ROOMY_TOKENS: u32 = 32_768;
 /// What a GPU worker keeps back for the driver, libraries, graphs and communicators.
 const DRIVER_BYTES: u64 = 3 << 29;
+/// The CPU pads the values of a head to a multiple of this.
+const CPU_LANES: u64 = 16;
 
 #[derive(Clone, Debug)]
 pub struct Demand {
@@ -42,7 +44,8 @@ pub(super) struct Width {
     embedding: u64,
     head: u64,
     is_tied: bool,
-    kv_per_layer: u64,
+    kv_heads: u64,
+    head_size: u64,
     activations_per_token: u64,
 }
 
@@ -145,17 +148,19 @@ impl Demand {
     }
 
     pub(super) fn costs(&self, width: &Width, hardware: Hardware) -> Costs {
-        let (weight, kv, reserve) = match hardware {
-            Hardware::Cpu => (self.cpu_weight_bytes, 4, 0),
+        let (weight, kv_head, reserve) = match hardware {
+            Hardware::Cpu => {
+                (self.cpu_weight_bytes, 4 * (width.head_size + width.head_size.next_multiple_of(CPU_LANES)), 0)
+            }
             Hardware::Cuda => {
                 let activations = 2 * u64::from(self.max_step_tokens(hardware)) * width.activations_per_token;
                 let logits = 4 * u64::from(self.options.max_num_seqs) * self.vocabulary as u64;
-                (2, 2, DRIVER_BYTES + activations + logits)
+                (2, 4 * width.head_size, DRIVER_BYTES + activations + logits)
             }
         };
         Costs {
             layer: width.layer.saturating_mul(weight),
-            kv_per_layer: (width.kv_per_layer * kv).max(1),
+            kv_per_layer: (width.kv_heads * kv_head).max(1),
             embedding: width.embedding * weight,
             head: width.head * weight,
             is_tied: width.is_tied,
@@ -170,26 +175,23 @@ impl Width {
         let end = model.layers.len();
         let ranks = || (0..tp).filter_map(|rank| TensorRank::new(rank, tp).ok());
         let values = |layers, tensor| model.weight_bytes(&Shard { layers, tensor }, Dtype::Bf16) / 2;
-        let kv = |layers, tensor| model.kv_bytes_per_token(&Shard { layers, tensor }, Dtype::Bf16) / 2;
         let most = |measure: &dyn Fn(TensorRank) -> u64| ranks().map(measure).max().unwrap_or(0);
         // A family's layers are all of one size. With one more after it, the first brings only the embedding.
         let layer = |rank| values(0..1, rank) - if end > 1 { values(0..0, rank) } else { tables(model, rank) };
 
+        let (Mixer::Attention(attention), FeedForward::Dense(dense)) =
+            (&model.layers[0].mixer, &model.layers[0].feed_forward);
         let hidden = model.hidden_size as u64;
-        let (mut is_uneven, mut widest) = (false, 0);
-        for layer in &model.layers {
-            let (Mixer::Attention(attention), FeedForward::Dense(dense)) = (&layer.mixer, &layer.feed_forward);
-            is_uneven |= !attention.query_heads.is_multiple_of(tp);
-            widest = widest.max(3 * (attention.query_heads * attention.head_size + dense.intermediate_size) as u64);
-        }
+        let widest = 3 * (attention.query_heads * attention.head_size + dense.intermediate_size) as u64;
         Self {
             tp: tp as u32,
-            is_uneven,
+            is_uneven: !attention.query_heads.is_multiple_of(tp),
             layer: most(&layer),
             embedding: most(&|rank| values(0..0, rank)),
             head: most(&|rank| values(end..end, rank)),
             is_tied: model.head == Head::Tied,
-            kv_per_layer: most(&|rank| kv(0..1, rank)),
+            kv_heads: most(&|rank| rank.heads(attention).kv.len() as u64),
+            head_size: attention.head_size as u64,
             activations_per_token: 2 * hidden + widest / tp as u64,
         }
     }

@@ -56,6 +56,14 @@ impl<'a> Fleet<'a> {
         self.seats.get(id).copied()
     }
 
+    /// Divides `seats`, which are in order.
+    pub fn families<'s>(&self, mut seats: &'s [Seat]) -> impl Iterator<Item = &'s [Seat]> + Clone {
+        std::iter::from_fn(move || {
+            let family = self[*seats.first()?].family;
+            seats.split_off(..seats.partition_point(|&seat| self[seat].family == family))
+        })
+    }
+
     pub fn are_apart(&self, one: Seat, other: Seat) -> bool {
         self[one].apart_from.contains(&self[other].id) || self[other].apart_from.contains(&self[one].id)
     }

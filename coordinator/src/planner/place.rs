@@ -57,8 +57,7 @@ impl Placer<'_> {
 
     fn place_unchecked(&self, seats: &[Seat], tokens: RangeInclusive<u64>) -> Option<Site> {
         let (least, wanted) = tokens.into_inner();
-        let families = seats.chunk_by(|&one, &other| self.fleet[one].family == self.fleet[other].family);
-        let families = families.filter(|seats| self.demand.runs_on(self.fleet[seats[0]].hardware));
+        let families = self.fleet.families(seats).filter(|seats| self.demand.runs_on(self.fleet[seats[0]].hardware));
         let attempt = |tensor| {
             families.clone().find_map(|seats| {
                 let candidates = Candidates::new(self, seats, tensor);
@@ -97,8 +96,6 @@ struct Shape<'a> {
     width: &'a Width,
     pp: usize,
     costs: Costs,
-    /// Every group of this width, the largest first.
-    groups: Vec<usize>,
 }
 
 impl<'a> Candidates<'a> {
@@ -112,6 +109,20 @@ impl<'a> Candidates<'a> {
             latest[host] = (count + 1, index);
         }
         Self { placer, seats, links }
+    }
+
+    /// The largest first.
+    fn groups(&self, width: &Width) -> impl Iterator<Item = usize> {
+        let (links, tp, mut next) = (self.links.as_slice(), width.tp, 0);
+        std::iter::from_fn(move || {
+            while next < links.len() {
+                next += 1;
+                if links[next - 1].0 % tp == 0 {
+                    return Some(next - 1);
+                }
+            }
+            None
+        })
     }
 
     /// From the last to the first.
@@ -139,27 +150,22 @@ impl<'a> Candidates<'a> {
                 break;
             }
             let costs = demand.costs(width, self.placer.fleet[self.seats[0]].hardware);
-            let mut groups = Vec::with_capacity(self.seats.len());
-            for (index, (count, _)) in self.links.iter().enumerate() {
-                if count % width.tp == 0 {
-                    groups.push(index);
-                }
-            }
             let mut stages = Vec::new();
-            let holds = |&group: &usize| {
+            let holds = |group| {
                 stages.push(self.stage(group, width, &costs));
                 demand.pp.is_none_or(|pp| pp as usize == stages.len())
                     && stages::hold(demand, &costs, &arranged(&stages, &stages), tokens)
             };
-            let found = groups.iter().take(most_stages.min(demand.layers)).position(holds);
-            let shape = found.map(|last| Shape { width, pp: last + 1, costs, groups });
+            let found = self.groups(width).take(most_stages.min(demand.layers)).position(holds);
+            let shape = found.map(|last| Shape { width, pp: last + 1, costs });
             best = best.into_iter().chain(shape).min_by_key(rank);
         }
         best
     }
 
     fn site(&self, tokens: u64) -> Option<Site> {
-        let Shape { width, pp, costs, groups } = self.shape(tokens)?;
+        let Shape { width, pp, costs } = self.shape(tokens)?;
+        let groups: Vec<_> = self.groups(width).collect();
         let Placer { demand, fleet, prefer, .. } = *self.placer;
         let window = |start: usize| &groups[start..start + pp];
         let stages = |start| window(start).iter().map(|&group| self.stage(group, width, &costs)).collect::<Vec<_>>();

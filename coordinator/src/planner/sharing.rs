@@ -106,7 +106,7 @@ impl<'a> Pool<'a> {
         self.claim(tenant, None, &|seats| placer.place(&union(&[seats, own]), tokens.clone()))
     }
 
-    /// Reserves workers for a later plan, and starts to remove the replicas that hold them. A model that has `share`
+    /// Reserves workers for a later plan, and removes the replicas that hold them. A model that has `share`
     /// workers already takes only from those that keep as many as it will have.
     fn claim(&mut self, tenant: usize, share: Option<usize>, place: &dyn Fn(&[Seat]) -> Option<Site>) -> bool {
         let idle = union(&[&self.free, &self.coming]);
@@ -115,7 +115,7 @@ impl<'a> Pool<'a> {
             place(&union(&[&idle, &offered]))
         };
         let mut size = 1;
-        let (offers, mut site) = loop {
+        let (mut offers, mut site) = loop {
             let offers = self.offers(tenant, share.map_or(0, |share| share + size), &idle);
             match place_with(&offers) {
                 None => return false,
@@ -128,10 +128,16 @@ impl<'a> Pool<'a> {
             let fewer = fewer.filter(|fewer| share.is_none() || fewer.seats.len() <= size);
             fewer.map(|fewer| site = fewer).is_some()
         });
-        for offer in offers.iter().filter(|offer| offer.seats.iter().any(|seat| site.seats.contains(seat))) {
-            let donor = &self.tenants[offer.tenant];
-            let Some(held) = donor.replicas.iter().position(|held| held.replica.id == offer.id) else { continue };
-            if donor.is_changing {
+        offers.retain(|offer| offer.seats.iter().any(|seat| site.seats.contains(seat)));
+        if place_with(&offers).is_none() {
+            return false;
+        }
+        // They go together. Taken singly, a later plan might choose others and hand these workers back.
+        let must_wait = offers.iter().any(|offer| self.tenants[offer.tenant].is_changing);
+        for offer in offers {
+            let held = self.tenants[offer.tenant].replicas.iter().position(|held| held.replica.id == offer.id);
+            let Some(held) = held else { continue };
+            if must_wait {
                 self.withdraw(offer.tenant, held);
             } else {
                 self.remove(offer.tenant, held, Reason::Yielded(self.tenants[tenant].model.name.clone()));
@@ -151,7 +157,7 @@ impl<'a> Pool<'a> {
             if share <= kept_share {
                 continue;
             }
-            // A host that is already partly idle comes first, so that one plan after another clears the same one.
+            // A host that is already partly idle comes first, since it takes the fewest replicas to clear.
             let sound = donor.replicas.iter().filter(|held| held.stays());
             let place = |seat: Seat| (Reverse(idle_on_host[self.fleet[seat].host_number]), seat);
             let mut sound: Vec<_> = sound

@@ -10,14 +10,14 @@ impl Pool<'_> {
     /// Makes room for one more of the replicas that a model must have, or says what is missing.
     pub fn secure(&mut self, tenant: usize) -> Option<Shortfall> {
         let own = &self.tenants[tenant];
-        let sound = own.sites.len() + own.replicas.iter().filter(|held| held.stays()).count();
-        let lacking = own.least().saturating_sub(sound);
-        // While a replica forms or drains, those on leaving workers wait their turn.
+        let (sound, troubled): (Vec<_>, Vec<_>) = own.replicas.iter().partition(|held| held.trouble.is_none());
+        let lacking = own.least().saturating_sub(own.sites.len() + sound.len());
+        // While a replica forms or drains, those that are outdated or on leaving workers wait their turn.
         let is_waiting = own.whole() >= own.least() && !own.is_steady();
         if lacking == 0 || is_waiting || own.model.halted {
             return None;
         }
-        let partial: Vec<_> = own.replicas.iter().filter(|held| !held.stays()).map(Held::own).collect();
+        let partial: Vec<_> = troubled.into_iter().map(Held::own).collect();
         let largest = partial.iter().max_by_key(|seats| seats.len()).cloned().unwrap_or_default();
         let least = own.model.demand.least_tokens;
         if self.claim_needed(tenant, &largest, least..=least) {

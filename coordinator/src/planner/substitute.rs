@@ -13,7 +13,7 @@ impl Placer<'_> {
     pub fn substitute(&self, layout: &Layout, ranks: &[Option<Seat>], spares: &[Seat]) -> Option<Vec<Seat>> {
         let family = |seat: Seat| self.fleet[seat].family;
         let own = ranks.iter().flatten().next().map(|&seat| family(seat));
-        let mut families = spares.chunk_by(|&one, &other| family(one) == family(other)).filter(|spares| {
+        let mut families = self.fleet.families(spares).filter(|spares| {
             own.is_none_or(|own| own == family(spares[0])) && self.demand.runs_on(self.fleet[spares[0]].hardware)
         });
         families.find_map(|spares| {

@@ -122,7 +122,11 @@ impl Pool<'_> {
         let own = &self.tenants[tenant];
         let held = &own.replicas[index];
         let can_go = match held.is_whole() {
-            true => !held.stays() && (!held.serves() || own.serving() > 1),
+            true if held.stays() => {
+                let current = own.replicas.iter().filter(|other| other.serves() && other.trouble.is_none());
+                own.may_add() && current.count() >= own.least().max(1)
+            }
+            true => !held.serves() || own.serving() > 1,
             false => own.sites.len() + own.replicas.len() > own.least(),
         };
         let reason = held.trouble.clone().filter(|_| can_go);

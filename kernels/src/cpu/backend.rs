@@ -202,6 +202,10 @@ impl Backend for CpuBackend {
         pool: &mut KvPool,
         out: &mut Rows,
     ) -> Result<()> {
+        // Once a layer, since a large model's step can take minutes.
+        if self.options.interrupt.is_raised() {
+            return Err(Error::Collective("the step was interrupted".into()));
+        }
         let (head_size, kv_width) = (shape.head_size, shape.kv_heads * shape.head_size);
         let (query_norm, key_norm) = head_norms.unzip();
         for span in &self.step.spans {

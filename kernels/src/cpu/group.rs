@@ -1,7 +1,7 @@
 //! Collectives over TCP. Rank 0 is the hub: it alone adds, so every rank ends with the same bits.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -38,10 +38,15 @@ fn failure(what: &str) -> impl FnOnce(io::Error) -> Error {
 impl Invitation {
     pub(super) fn new(address: IpAddr) -> Result<(Self, Vec<u8>)> {
         let listen = || {
-            let listener = TcpListener::bind((address, 0))?;
+            let listener = TcpListener::bind((address, 0)).or_else(|error| match (error.kind(), address) {
+                // Behind address translation, the address that others dial is not one of this machine's.
+                (ErrorKind::AddrNotAvailable, IpAddr::V4(_)) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)),
+                (ErrorKind::AddrNotAvailable, IpAddr::V6(_)) => TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0)),
+                _ => Err(error),
+            })?;
             listener.set_nonblocking(true)?;
             let token: u128 = rand::random();
-            let ticket = format!("{} {token}", listener.local_addr()?);
+            let ticket = format!("{} {token}", SocketAddr::new(address, listener.local_addr()?.port()));
             Ok((Self { listener, token }, ticket.into_bytes()))
         };
         listen().map_err(failure(&format!("cannot listen for other ranks on {address}")))
@@ -49,13 +54,18 @@ impl Invitation {
 
     pub(super) fn host(self, ranks: usize, interrupt: &Interrupt, deadline: Instant) -> Result<Group> {
         let mut links: Vec<Option<Link>> = (1..ranks).map(|_| None).collect();
+        // Each rank calls twice: with its link, and then with that link's sentinel.
+        let mut unguarded: Vec<Option<Link>> = (1..ranks).map(|_| None).collect();
         while let Some(missing) = links.iter().position(Option::is_none) {
             let what = format!("rank {} of {ranks} did not join its group", missing + 1);
             interrupt.may_wait_until(deadline).map_err(failure(&what))?;
             match self.listener.accept() {
                 Ok((stream, _)) => {
                     if let Some((rank, link)) = self.admit(stream, ranks, interrupt) {
-                        links[rank - 1] = Some(link);
+                        match unguarded[rank - 1].take() {
+                            Some(first) => links[rank - 1] = Some(first.guarded_by(link).map_err(failure(&what))?),
+                            None => unguarded[rank - 1] = Some(link),
+                        }
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::sleep(ACCEPT_INTERVAL),
@@ -88,8 +98,11 @@ impl Group {
         })?;
         let connect = || {
             let deadline = Instant::now() + FORMATION_TIME;
-            let mut link = Link::new(TcpStream::connect_timeout(&address, GREETING_TIME)?, interrupt)?;
-            link.send(cast_slice(&[token, rank as u128, ranks as u128]), deadline)?;
+            let call = || {
+                let mut link = Link::connect(address, interrupt)?;
+                link.send(cast_slice(&[token, rank as u128, ranks as u128]), deadline).map(|()| link)
+            };
+            let mut link = call()?.guarded_by(call()?)?;
             link.receive(&mut [], deadline)?;
             Ok(Self { rank, ranks, links: vec![link], incoming: Vec::new() })
         };
@@ -156,7 +169,6 @@ impl Group {
 
 #[cfg(test)]
 mod tests {
-    use std::net::Ipv4Addr;
     use std::thread;
 
     use super::*;
@@ -198,6 +210,19 @@ mod tests {
         });
         assert!(errors[0].as_ref().unwrap().contains("lost rank 2"), "{errors:?}");
         assert!(errors[1].as_ref().unwrap().contains("lost rank 0"), "{errors:?}");
+    }
+
+    #[test]
+    fn a_peer_that_is_only_busy_is_waited_for() {
+        let received = on_each_rank(2, &Interrupt::default(), |mut group| {
+            // More than the sockets hold, for longer than it takes to notice a cut.
+            let mut values = vec![group.rank as f32; 1 << 23];
+            if group.rank == 0 {
+                thread::sleep(Duration::from_secs(5));
+            }
+            group.all_reduce(&mut values).map(|()| values[0]).unwrap()
+        });
+        assert_eq!(received, [1.0, 1.0]);
     }
 
     #[test]

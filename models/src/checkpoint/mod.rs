@@ -10,6 +10,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub use generation::SamplingDefaults;
+pub use hub::Progress;
 pub use tokenizer::{AddedToken, TokenizerConfig};
 
 use crate::json::Document;
@@ -18,8 +19,10 @@ use crate::{Architecture, Error, Result, families};
 const CONFIG: &str = "config.json";
 
 /// Which of a checkpoint's files are needed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Files {
+    /// Only what describes the architecture.
+    Config,
     /// Configs, tokenizer and chat templates.
     Metadata,
     WithWeights,
@@ -37,7 +40,7 @@ impl Checkpoint {
     pub async fn fetch(model: &str, revision: Option<&str>, files: Files) -> Result<Self> {
         let revision = revision.filter(|revision| !revision.is_empty());
         if !expand_home(model).exists() && hub::is_model_name(model) {
-            return hub::fetch(&hub::Settings::from_environment(), model, revision.unwrap_or("main"), files).await;
+            return Self::fetch_commit(model, revision.unwrap_or("main"), files, &Progress::default()).await;
         }
         let checkpoint = Self::in_folder(model)?;
         if let Some(revision) = revision {
@@ -45,6 +48,14 @@ impl Checkpoint {
             return Err(Error::unavailable(model, problem));
         }
         checkpoint.checked(files)
+    }
+
+    /// Fetches from the Hub, whatever folders exist.
+    pub async fn fetch_commit(model: &str, commit: &str, files: Files, progress: &Progress) -> Result<Self> {
+        if !hub::is_model_name(model) {
+            return Err(Error::unavailable(model, "it is not a Hub name of the form owner/name"));
+        }
+        hub::fetch(&hub::Settings::from_environment(), model, commit, files, progress).await
     }
 
     /// Opens what [`Self::fetch`] left on this machine, by its [`Self::name`] and [`Self::commit`]. It uses no network.

@@ -17,7 +17,7 @@ use super::{STEP_TIMEOUT, serve_watchfully};
 const LONG_LIVED: [&str; 3] = ["router-1", "coordinator-1", "worker-1"];
 const WORKERS: usize = 4;
 /// Room for one wave. A pool is touched page by page, and one this small has stopped growing after the warm-up.
-const KV_PAGES: usize = 800;
+const KV_PAGES: usize = 480;
 const WARM_UP_WAVES: usize = 3;
 const MIB: f64 = (1 << 20) as f64;
 

@@ -21,7 +21,7 @@ async fn workers_are_scaled_from_1_to_4_to_2() {
 
     let wave = Wave::start(&cluster).await;
     for replica in &grown.replicas {
-        assert!(cluster.sequences_on(&replica.id).await > 0, "{} has no stream", replica.id);
+        assert!(cluster.node("coordinator-1").running_on(&replica.id).await > 0, "{} has no stream", replica.id);
     }
     for worker in ["worker-1", "worker-4"] {
         cluster.node(worker).process.signal(libc::SIGTERM);
@@ -70,7 +70,7 @@ async fn sigterm_to_a_rank_hands_its_streams_over_and_the_other_rank_outlives_it
         cluster.terminate(&workers[1]).await;
         wave.finish().await;
         let replica = cluster.await_replicas(1).await.only_replica().id.clone();
-        assert_eq!(cluster.sequences_on(&replica).await, 1);
+        assert_eq!(cluster.node("coordinator-1").running_on(&replica).await, 1);
     };
     tokio::select! {
         () = handed_over => {}

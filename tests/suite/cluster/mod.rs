@@ -7,6 +7,7 @@ mod models;
 mod operating;
 mod partitions;
 mod pauses;
+mod processes;
 mod revisions;
 
 use flotilla_tests::{Checkpoint, Cluster, MODEL};

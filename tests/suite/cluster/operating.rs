@@ -107,13 +107,13 @@ async fn a_cordoned_replica_finishes_its_streams_and_gets_no_more() {
     assert_eq!(wave.finish().await.resumes, 0);
     cluster.await_status("it drains", |status| status.replicas[0].state == "draining").await;
     let wave = Wave::start(&cluster).await;
-    assert_eq!(cluster.sequences_on(cordoned).await, 0);
+    assert_eq!(cluster.node("coordinator-1").running_on(cordoned).await, 0);
     wave.finish().await;
 
     cluster.operate(&format!("uncordon {cordoned}")).await.success();
     assert_eq!(cluster.await_replicas(2).await.epochs(), before.epochs());
     let wave = Wave::start(&cluster).await;
-    assert!(cluster.sequences_on(cordoned).await > 0);
+    assert!(cluster.node("coordinator-1").running_on(cordoned).await > 0);
     wave.finish().await;
 }
 

@@ -2,17 +2,16 @@
 
 use flotilla_kernels::{Capacity, Dtype};
 use flotilla_models::{self as models, Architecture, Checkpoint, Shard, TensorRank};
-use flotilla_proto::internal::Load;
+use flotilla_proto::internal::{Load, Placement};
 
+use crate::Device;
 use crate::error::{Error, Result, require};
 use crate::loader::Loader;
 use crate::sequences::Stage;
 
 /// All that decides what a worker puts on its device. While it stays equal, so do the weights.
-#[derive(Clone, PartialEq)]
 pub struct Assignment {
-    model: String,
-    commit: String,
+    load: Load,
     pub architecture: Architecture,
     pub shard: Shard,
     pub capacity: Capacity,
@@ -22,7 +21,7 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    pub fn new(load: Load) -> Result<Self> {
+    pub fn new(load: &Load) -> Result<Self> {
         let architecture = Checkpoint::open(&load.model, &load.commit)?.architecture()?;
         let placement = load.placement.ok_or_else(|| Error::Command("a load has no placement".into()))?;
         let (layers, all_layers) =
@@ -57,15 +56,30 @@ impl Assignment {
             "float32" => Some(Dtype::F32),
             other => return Err(Error::Command(format!("{other:?} is not a dtype"))),
         };
-        let Load { model, commit, dummy_weights, .. } = load;
-        Ok(Self { model, commit, architecture, shard: Shard { layers, tensor }, capacity, dtype, dummy_weights })
+        let (shard, dummy_weights) = (Shard { layers, tensor }, load.dummy_weights);
+        Ok(Self { load: essence(load), architecture, shard, capacity, dtype, dummy_weights })
     }
 
-    pub fn loader(&self) -> Result<Loader> {
+    /// Needs no file, so a shard stays in use even if its checkpoint has gone.
+    pub fn is_for(&self, load: &Load) -> bool {
+        self.load == essence(load)
+    }
+
+    /// The bytes of this shard's weights on a device. The CPU keeps them as they are stored, unless told to round.
+    pub fn weight_bytes(&self, device: Device, loader: &Loader<'_>) -> u64 {
+        let dtype = match (device, self.dtype) {
+            (Device::Cpu, None | Some(Dtype::F32)) => loader.stored_dtype().or(self.stored_dtype()),
+            _ => Some(Dtype::Bf16),
+        };
+        let values = self.architecture.weight_bytes(&self.shard, models::Dtype::Bf16) / 2;
+        values * dtype.unwrap_or(Dtype::F32).bytes() as u64
+    }
+
+    pub fn loader<'a>(&self) -> Result<Loader<'a>> {
         if self.dummy_weights {
             return Ok(Loader::dummy(&self.architecture, self.shard.tensor));
         }
-        Loader::open(&Checkpoint::open(&self.model, &self.commit)?, &self.architecture, self.shard.tensor)
+        Loader::open(&Checkpoint::open(&self.load.model, &self.load.commit)?, &self.architecture, self.shard.tensor)
     }
 
     pub fn stage(&self) -> Stage {
@@ -84,4 +98,10 @@ impl Assignment {
             models::Dtype::F32 => Dtype::F32,
         })
     }
+}
+
+/// A load without what has no bearing on the weights, such as how the other stages divide their layers.
+fn essence(load: &Load) -> Load {
+    let placement = load.placement.map(|placement| Placement { stage: 0, stages: 0, ..placement });
+    Load { placement, memory_utilization: 0.0, ..load.clone() }
 }

@@ -14,7 +14,7 @@ pub fn cpu(options: &Options, interrupt: &Interrupt, assignment: &Assignment) ->
         None | Some(Dtype::F32) => assignment.stored_dtype().filter(|_| assignment.dummy_weights),
         narrow => narrow,
     };
-    let threads = options.threads.unwrap_or(CpuOptions::default().threads / options.device_sharers).max(1);
+    let threads = options.cpu_threads();
     let options =
         CpuOptions { threads, peer_address: options.peer_address, matrix_dtype, interrupt: interrupt.clone() };
     Ok(CpuBackend::new(assignment.capacity, options)?)

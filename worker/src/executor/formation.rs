@@ -1,11 +1,13 @@
 //! A rank's part in forming a replica. Every rank does the same things in the same order, so collectives match.
 
 use flotilla_kernels::{Backend, Batch, Choice, Filters, Input, Output, PAGE_TOKENS, PageId, Slot, Span};
-use flotilla_proto::internal::{Join, Loaded, Ready};
+use flotilla_proto::internal::{FaultKind, Join, Loaded, Ready};
 
 use super::memory;
 use super::rank::Rank;
+use crate::Options;
 use crate::error::{Result, require};
+use crate::resources::host_memory;
 use crate::sequences::{Sequences, Stage};
 
 /// The groups that this rank hosts, until they form.
@@ -30,17 +32,23 @@ impl<B: Backend> Rank<B> {
         let (tensor, has_upstream) = (self.assignment.shard.tensor, self.assignment.shard.layers.start > 0);
         require!(tensor.rank() == 0 || !join.tensor_ticket.is_empty(), "a join lacks the tensor group's ticket");
         require!(!has_upstream || !join.upstream_ticket.is_empty(), "a join lacks the previous stage's ticket");
+        self.groups.suspect = FaultKind::TensorPeer;
         self.groups.tensor = match invitations.tensor {
             Some(invitation) => Some(self.backend.host(invitation, tensor.ranks())?),
             None if tensor.rank() > 0 => Some(self.backend.join(&join.tensor_ticket, tensor.rank(), tensor.ranks())?),
             None => None,
         };
+        self.groups.suspect = FaultKind::UpstreamPeer;
         self.groups.upstream = has_upstream.then(|| self.backend.join(&join.upstream_ticket, 1, 2)).transpose()?;
+        self.groups.suspect = FaultKind::DownstreamPeer;
         self.groups.downstream =
             invitations.downstream.map(|invitation| self.backend.host(invitation, 2)).transpose()?;
+        Ok(())
+    }
 
-        if tensor.ranks() > 1 || self.assignment.stage() != Stage::Only {
-            // Connections open, and take their memory, on first use.
+    /// Connections open, and take their memory, on first use.
+    pub fn warm_connections(&mut self) -> Result<()> {
+        if self.assignment.shard.tensor.ranks() > 1 || self.assignment.stage() != Stage::Only {
             self.pools = self.decoder.kv_pools(&mut self.backend, 1)?;
             self.rehearse_prompt(1)?;
             self.pools.clear();
@@ -48,16 +56,23 @@ impl<B: Backend> Rank<B> {
         Ok(())
     }
 
-    pub fn page_capacity(&self, utilization: f32, sharers: usize) -> Result<usize> {
-        let page_bytes = self.decoder.page_bytes(&self.backend);
-        match self.backend.memory()? {
-            Some(memory) => memory::device_pages(page_bytes, memory, utilization, sharers),
-            None => Ok(memory::host_pages(page_bytes, self.assignment.capacity.context)),
-        }
+    pub fn page_capacity(&self, utilization: f32, options: &Options) -> Result<usize> {
+        let (page_bytes, sharers) = (self.decoder.page_bytes(&self.backend), options.device_sharers);
+        memory::check_cap(options.memory, self.weight_bytes, page_bytes as u64)?;
+        let pages_within = |bytes: u64| bytes.saturating_sub(self.weight_bytes) as usize / page_bytes;
+        let pages = match self.backend.memory()? {
+            Some(memory) => memory::device_pages(page_bytes, memory, utilization, sharers)?,
+            None => {
+                let share = (host_memory() as f64 * f64::from(utilization)) as u64 / sharers as u64;
+                memory::host_pages(page_bytes, self.assignment.capacity.context).min(pages_within(share).max(1))
+            }
+        };
+        Ok(options.memory.map_or(pages, |cap| pages.min(pages_within(cap))))
     }
 
-    pub fn allocate(&mut self, pages: usize) -> Result<(Sequences, Ready)> {
+    pub fn allocate(&mut self, pages: usize, cap: Option<u64>) -> Result<(Sequences, Ready)> {
         require!(pages > 0, "a pool needs at least one page");
+        memory::check_cap(cap, self.weight_bytes, pages as u64 * self.decoder.page_bytes(&self.backend) as u64)?;
         self.pools = self.decoder.kv_pools(&mut self.backend, pages)?;
         let graph_sizes = self.backend.graph_sizes();
         graph_sizes.iter().rev().try_for_each(|&size| self.capture(size))?;

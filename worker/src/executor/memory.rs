@@ -13,6 +13,16 @@ const HOST_POOL_BYTES: usize = GIB;
 /// It grows up to this size to hold one whole context.
 const LARGEST_HOST_POOL_BYTES: usize = 4 * GIB;
 
+/// `cap` is `--memory`.
+pub fn check_cap(cap: Option<u64>, weight_bytes: u64, kv_bytes: u64) -> Result<()> {
+    let Some(cap) = cap.filter(|&cap| weight_bytes + kv_bytes > cap) else { return Ok(()) };
+    let kv = if kv_bytes > 0 { format!(" and {kv_bytes} of KV") } else { String::new() };
+    Err(Error::Setup(format!(
+        "{weight_bytes} bytes of weights{kv} exceed this worker's --memory of {cap}; raise it, or spread the model \
+         over more workers"
+    )))
+}
+
 pub fn host_pages(page_bytes: usize, context: usize) -> usize {
     let one_context = context.div_ceil(PAGE_TOKENS).min(LARGEST_HOST_POOL_BYTES / page_bytes);
     one_context.max(HOST_POOL_BYTES / page_bytes).max(1)

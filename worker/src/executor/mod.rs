@@ -3,18 +3,19 @@
 mod assignment;
 mod devices;
 mod formation;
+mod loading;
 mod memory;
 mod rank;
 mod reporter;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Instant;
 
 use flotilla_kernels::Backend;
-use flotilla_kernels::cpu::Interrupt;
-use flotilla_proto::internal::{Joined, Load, command, report};
+use flotilla_kernels::Error::{Collective, Device as DeviceFault};
+use flotilla_proto::internal::{self, FaultKind, Joined, Load, command, report};
 
+use crate::activity::Activity;
 use crate::error::{Error, Result, require};
 use crate::sequences::Sequences;
 use crate::{Device, Options};
@@ -30,20 +31,31 @@ pub enum Order {
 }
 
 /// Returns when the orders end.
-pub fn run(options: &Options, interrupt: &Interrupt, orders: &Receiver<Order>) {
+pub fn run(options: &Options, activity: &Activity, orders: &Receiver<Order>) {
+    let interrupt = &activity.interrupt;
     match options.device {
-        Device::Cpu => run_on(&|assignment| devices::cpu(options, interrupt, assignment), options, interrupt, orders),
-        Device::Cuda(ordinal) => run_on(&|assignment| devices::cuda(ordinal, assignment), options, interrupt, orders),
+        Device::Cpu => run_on(&|assignment| devices::cpu(options, interrupt, assignment), options, activity, orders),
+        Device::Cuda(ordinal) => run_on(&|assignment| devices::cuda(ordinal, assignment), options, activity, orders),
     }
 }
 
 pub fn run_on<B: Backend>(
     make_backend: &dyn Fn(&Assignment) -> Result<B>,
     options: &Options,
-    interrupt: &Interrupt,
+    activity: &Activity,
     orders: &Receiver<Order>,
 ) {
-    let mut executor = Executor { phase: Phase::Opened, rank: None, reporter: None, make_backend, options, interrupt };
+    let mut executor = Executor {
+        phase: Phase::Opened,
+        rank: None,
+        reporter: None,
+        step: None,
+        load_has_faulted: false,
+        make_backend,
+        options,
+        activity,
+    };
+    let interrupt = &activity.interrupt;
     while let Some(order) = executor.next_order(orders) {
         match order {
             Order::Switch(reporter) => {
@@ -71,9 +83,13 @@ struct Executor<'a, B: Backend> {
     rank: Option<Rank<B>>,
     /// None between epochs, and after a fault.
     reporter: Option<Reporter>,
+    /// The step that a fault belongs to.
+    step: Option<u64>,
+    /// The last load ended in a device fault.
+    load_has_faulted: bool,
     make_backend: &'a dyn Fn(&Assignment) -> Result<B>,
     options: &'a Options,
-    interrupt: &'a Interrupt,
+    activity: &'a Activity,
 }
 
 impl<B: Backend> Executor<'_, B> {
@@ -85,7 +101,7 @@ impl<B: Backend> Executor<'_, B> {
             if in_flight == 0 {
                 return orders.recv().ok();
             }
-            if in_flight <= B::STEPS_IN_FLIGHT || self.interrupt.is_raised() {
+            if in_flight <= B::STEPS_IN_FLIGHT || self.activity.interrupt.is_raised() {
                 match orders.try_recv() {
                     Ok(order) => return Some(order),
                     Err(TryRecvError::Disconnected) => return None,
@@ -99,7 +115,7 @@ impl<B: Backend> Executor<'_, B> {
 
     fn report_steps(&mut self, reporter: &Reporter) -> Result<()> {
         let Some(rank) = &mut self.rank else { return Ok(()) };
-        while let Some(done) = rank.collect()? {
+        while let Some(done) = rank.collect().inspect_err(|_| self.step = rank.oldest_step())? {
             reporter.finished(done.number);
             if rank.assignment.stage().samples() && rank.assignment.shard.tensor.rank() == 0 {
                 reporter.send(report::Kind::StepDone(done));
@@ -112,10 +128,26 @@ impl<B: Backend> Executor<'_, B> {
     fn attempt(&mut self, action: impl FnOnce(&mut Self, &Reporter) -> Result<()>) {
         let Some(reporter) = self.reporter.clone() else { return };
         let Err(error) = without_panic(|| action(self, &reporter)) else { return };
-        tracing::debug!(%error, "the epoch has failed");
-        reporter.fault(&error);
+        let message = self.step.take().map_or_else(|| error.to_string(), |step| format!("in step {step}: {error}"));
+        let kind = match (&error, &self.rank) {
+            (Error::Backend(Collective(_)), rank) => rank.as_ref().map_or(FaultKind::Peer, Rank::suspect),
+            _ => FaultKind::Own,
+        };
+        // What fails because its epoch has ended is no news.
+        if !self.activity.interrupt.is_raised() {
+            tracing::warn!("{message}");
+            reporter.fault(kind, message);
+        }
+        match error {
+            // A fault may stay with the process's context. While loading, only a second one shows that it has.
+            Error::Backend(DeviceFault(_)) if self.rank.is_none() && !self.load_has_faulted => {
+                self.load_has_faulted = true;
+            }
+            Error::Backend(DeviceFault(_)) | Error::Unrecoverable(_) => self.give_up(&error),
+            _ => {}
+        }
         self.end_epoch();
-        if matches!(error, Error::Crash(_) | Error::Backend(flotilla_kernels::Error::Device(_))) {
+        if matches!(error, Error::Crash(_)) {
             self.rank = None;
         }
     }
@@ -123,25 +155,38 @@ impl<B: Backend> Executor<'_, B> {
     fn end_epoch(&mut self) {
         (self.phase, self.reporter) = (Phase::Opened, None);
         if let Some(Err(error)) = self.rank.as_mut().map(|rank| without_panic(|| rank.end_epoch())) {
-            tracing::warn!(%error, "unloading the shard, because its last steps did not end cleanly");
-            self.rank = None;
+            self.give_up(&error);
         }
+        self.activity.enter(internal::Phase::Idle);
+    }
+
+    fn give_up(&mut self, cause: &Error) {
+        self.activity.give_up(cause);
+        // Freeing its buffers would wait for the device.
+        std::mem::forget(self.rank.take());
     }
 
     fn obey(&mut self, reporter: &Reporter, command: command::Kind) -> Result<()> {
         let (phase, answer) = match (std::mem::replace(&mut self.phase, Phase::Opened), command, &mut self.rank) {
-            (Phase::Opened, command::Kind::Load(load), _) => self.load(load)?,
+            (Phase::Opened, command::Kind::Load(load), _) => self.load(&load)?,
             (Phase::Loaded { invitations, memory_utilization }, command::Kind::Join(join), Some(rank)) => {
                 rank.join(invitations, &join)?;
-                let pages = rank.page_capacity(memory_utilization, self.options.device_sharers)?;
+                self.activity.enter(internal::Phase::WarmingUp);
+                rank.warm_connections()?;
+                let pages = rank.page_capacity(memory_utilization, self.options)?;
                 (Phase::Joined, report::Kind::Joined(Joined { page_capacity: pages.try_into().unwrap_or(u32::MAX) }))
             }
             (Phase::Joined, command::Kind::Allocate(allocate), Some(rank)) => {
-                let (sequences, ready) = rank.allocate(allocate.pages as usize)?;
+                self.activity.enter(internal::Phase::WarmingUp);
+                let (sequences, ready) = rank.allocate(allocate.pages as usize, self.options.memory)?;
+                self.activity.enter(internal::Phase::Serving);
                 (Phase::Ready(sequences), report::Kind::Ready(ready))
             }
             (Phase::Ready(mut sequences), command::Kind::Step(step), Some(rank)) => {
+                // Set first, in case of a panic.
+                self.step = Some(step.number);
                 rank.submit(&mut sequences, step)?;
+                self.step = None;
                 self.phase = Phase::Ready(sequences);
                 return Ok(());
             }
@@ -152,23 +197,12 @@ impl<B: Backend> Executor<'_, B> {
         Ok(())
     }
 
-    fn load(&mut self, load: Load) -> Result<(Phase<B>, report::Kind)> {
+    fn load(&mut self, load: &Load) -> Result<(Phase<B>, report::Kind)> {
         let memory_utilization = load.memory_utilization;
         require!(memory_utilization > 0.0 && memory_utilization <= 1.0, "memory_utilization is {memory_utilization}");
-        let assignment = Assignment::new(load)?;
-        // Any other shard is dropped here, to make room.
-        let rank = match self.rank.take().filter(|rank| rank.assignment == assignment) {
-            Some(rank) => rank,
-            None => {
-                let (start, shard) = (Instant::now(), assignment.shard.clone());
-                let backend = (self.make_backend)(&assignment)?;
-                let rank = Rank::load(assignment, backend, self.interrupt.clone())?;
-                let (device, tensor_rank) = (self.options.device, shard.tensor.rank());
-                tracing::info!(%device, layers = ?shard.layers, tensor_rank, "loaded in {:.1?}", start.elapsed());
-                rank
-            }
-        };
-        let (invitations, loaded) = self.rank.insert(rank).invite()?;
+        let (invitations, loaded) = self.hold(load)?.invite()?;
+        self.load_has_faulted = false;
+        self.activity.enter(internal::Phase::Joining);
         Ok((Phase::Loaded { invitations, memory_utilization }, report::Kind::Loaded(loaded)))
     }
 }

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use flotilla_kernels::cpu::Interrupt;
 use flotilla_kernels::{Backend, Batch, Sampled, Slot, StepTicket};
-use flotilla_proto::internal::{Step, StepDone};
+use flotilla_proto::internal::{FaultKind, Step, StepDone};
 
 use super::assignment::Assignment;
 use crate::error::{Error, Result};
 use crate::layers::{Decoder, Groups};
+use crate::loader::Loader;
 use crate::sequences::{Purpose, Sequences, step_done};
 
 /// A rank may be waiting for a peer that is still compiling its kernels.
@@ -25,6 +26,7 @@ pub struct Rank<B: Backend> {
     pub(super) decoder: Decoder<B>,
     pub(super) backend: B,
     pub(super) assignment: Assignment,
+    pub(super) weight_bytes: u64,
     in_flight: VecDeque<Submitted>,
     /// When the oldest step in flight became the oldest.
     waiting_since: Instant,
@@ -39,10 +41,15 @@ struct Submitted {
 }
 
 impl<B: Backend> Rank<B> {
-    pub fn load(assignment: Assignment, mut backend: B, interrupt: Interrupt) -> Result<Self> {
+    pub fn load(
+        assignment: Assignment,
+        loader: &Loader<'_>,
+        weight_bytes: u64,
+        mut backend: B,
+        interrupt: Interrupt,
+    ) -> Result<Self> {
         let Assignment { architecture, shard, capacity, .. } = &assignment;
-        let decoder =
-            Decoder::load(&mut backend, &assignment.loader()?, architecture, shard.layers.clone(), capacity.context)?;
+        let decoder = Decoder::load(&mut backend, loader, architecture, shard.layers.clone(), capacity.context)?;
         Ok(Self {
             graphs: Vec::new(),
             groups: Groups::NONE,
@@ -50,6 +57,7 @@ impl<B: Backend> Rank<B> {
             decoder,
             backend,
             assignment,
+            weight_bytes,
             in_flight: VecDeque::new(),
             waiting_since: Instant::now(),
             interrupt,
@@ -58,6 +66,21 @@ impl<B: Backend> Rank<B> {
 
     pub fn steps_in_flight(&self) -> usize {
         self.in_flight.len()
+    }
+
+    pub fn oldest_step(&self) -> Option<u64> {
+        self.in_flight.front().map(|step| step.number)
+    }
+
+    /// The group that a failed collective belongs to. A GPU reports the failure later, without naming it.
+    pub fn suspect(&self) -> FaultKind {
+        match &self.groups {
+            Groups { suspect, .. } if *suspect != FaultKind::Peer => *suspect,
+            Groups { tensor: Some(_), upstream: None, downstream: None, .. } => FaultKind::TensorPeer,
+            Groups { tensor: None, upstream: Some(_), downstream: None, .. } => FaultKind::UpstreamPeer,
+            Groups { tensor: None, upstream: None, downstream: Some(_), .. } => FaultKind::DownstreamPeer,
+            _ => FaultKind::Peer,
+        }
     }
 
     /// Queues a step on the device.
@@ -100,13 +123,13 @@ impl<B: Backend> Rank<B> {
         operations: impl FnOnce(&mut Self) -> flotilla_kernels::Result<()>,
     ) -> Result<()> {
         self.enqueue(0, Vec::new(), batch, operations)?;
-        while self.collect()?.is_none() {
-            if self.interrupt.is_raised() {
-                return Err(flotilla_kernels::Error::Collective("the epoch ended during its warm-up".into()).into());
+        while !self.interrupt.is_raised() {
+            if self.collect()?.is_some() {
+                return Ok(());
             }
             std::thread::yield_now();
         }
-        Ok(())
+        Err(flotilla_kernels::Error::Collective("the epoch ended during its warm-up".into()).into())
     }
 
     fn enqueue(
@@ -119,6 +142,9 @@ impl<B: Backend> Rank<B> {
         self.backend.begin(batch)?;
         // A step that fails is closed all the same, so that the back end can serve the next epoch.
         let outcome = operations(self);
+        if outcome.is_ok() {
+            self.groups.suspect = FaultKind::Peer;
+        }
         let closed =
             self.backend.finish().map(|ticket| self.push(Submitted { number, ticket: Some(ticket), purposes }));
         Ok(outcome.and(closed)?)
@@ -144,7 +170,7 @@ impl<B: Backend> Rank<B> {
                 Ok(self.in_flight.pop_front().map(|step| (step, samples)))
             }
             None if self.waiting_since.elapsed() < patience => Ok(None),
-            None => Err(Error::Crash(format!("step {} did not finish within {patience:?}", oldest.number))),
+            None => Err(Error::Unrecoverable(format!("the device did not finish a step within {patience:?}"))),
         }
     }
 

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use flotilla_proto::internal::{Epoch, Fault, Heartbeat, Report, report};
+use flotilla_proto::internal::{Epoch, Fault, FaultKind, Report, report};
 use tokio::sync::mpsc::UnboundedSender;
+
+use crate::activity::Activity;
 
 #[derive(Clone)]
 pub struct Reporter {
@@ -32,16 +34,16 @@ impl Reporter {
         let _ = self.stream.send(Ok(Report { epoch: self.epoch, kind: Some(kind) }));
     }
 
-    pub fn fault(&self, message: impl ToString) {
-        self.send(report::Kind::Fault(Fault { message: message.to_string() }));
+    pub fn fault(&self, kind: FaultKind, message: impl ToString) {
+        self.send(report::Kind::Fault(Fault { message: message.to_string(), kind: kind.into() }));
     }
 
     pub fn finished(&self, step: u64) {
         self.last_finished_step.store(step, Ordering::Relaxed);
     }
 
-    pub fn heartbeat(&self) {
+    pub fn heartbeat(&self, activity: &Activity) {
         let last_finished_step = self.last_finished_step.load(Ordering::Relaxed);
-        self.send(report::Kind::Heartbeat(Heartbeat { last_finished_step }));
+        self.send(report::Kind::Heartbeat(activity.heartbeat(last_finished_step)));
     }
 }

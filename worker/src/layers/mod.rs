@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use flotilla_kernels::{Backend, Norm, Residual};
 use flotilla_models::{self as models, Architecture, Mixer};
+use flotilla_proto::internal::FaultKind;
 
 use crate::error::Result;
 use crate::loader::Loader;
@@ -20,10 +21,12 @@ pub struct Groups<B: Backend> {
     pub tensor: Option<B::Group>,
     pub upstream: Option<B::Group>,
     pub downstream: Option<B::Group>,
+    /// Which of them a collective that fails now belongs to.
+    pub suspect: FaultKind,
 }
 
 impl<B: Backend> Groups<B> {
-    pub const NONE: Self = Self { tensor: None, upstream: None, downstream: None };
+    pub const NONE: Self = Self { tensor: None, upstream: None, downstream: None, suspect: FaultKind::Peer };
 }
 
 /// What one stage hands to the next.
@@ -119,6 +122,7 @@ impl<B: Backend> Decoder<B> {
         groups: &mut Groups<B>,
         pools: &mut [B::KvPool],
     ) -> flotilla_kernels::Result<()> {
+        groups.suspect = FaultKind::TensorPeer;
         if let Some(table) = &self.embedding {
             backend.embed(table, self.first_token, &mut self.boundary.hidden)?;
             if let Some(group) = &mut groups.tensor {
@@ -126,7 +130,8 @@ impl<B: Backend> Decoder<B> {
             }
         }
         if let Some(edge) = &mut groups.upstream {
-            self.boundary.tensors().try_for_each(|tensor| backend.receive(edge, tensor))?;
+            let received = self.boundary.tensors().try_for_each(|tensor| backend.receive(edge, tensor));
+            received.inspect_err(|_| groups.suspect = FaultKind::UpstreamPeer)?;
         }
 
         let (hidden, normed) = (&mut self.boundary.hidden, &mut self.normed);
@@ -145,10 +150,9 @@ impl<B: Backend> Decoder<B> {
             )?;
         }
 
-        match &mut groups.downstream {
-            Some(edge) => self.boundary.tensors().try_for_each(|tensor| backend.send(edge, tensor)),
-            None => Ok(()),
-        }
+        let Some(edge) = &mut groups.downstream else { return Ok(()) };
+        let sent = self.boundary.tensors().try_for_each(|tensor| backend.send(edge, tensor));
+        sent.inspect_err(|_| groups.suspect = FaultKind::DownstreamPeer)
     }
 
     /// Computes these outputs' logits for [`Self::sample`]. Only the last stage has anything to do.

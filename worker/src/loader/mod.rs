@@ -2,11 +2,12 @@
 
 mod files;
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use flotilla_kernels::{Backend, Linear, Norm, StoredBlock, WeightBlock};
+use flotilla_kernels::{Backend, Dtype, Linear, Norm, StoredBlock, WeightBlock};
 use flotilla_models::{Architecture, Checkpoint, Projection, TensorRank};
 
 use crate::error::Result;
@@ -21,14 +22,19 @@ enum Split {
     Columns(Range<usize>),
 }
 
-pub struct Loader {
+/// Is told the values read so far before each matrix, and may stop the load.
+pub type Observer<'a> = &'a dyn Fn(u64) -> Result<()>;
+
+pub struct Loader<'a> {
     /// None for dummy weights.
     files: Option<TensorFiles>,
     shapes: HashMap<String, Vec<usize>>,
     pub rank: TensorRank,
+    pub observer: Observer<'a>,
+    values_read: Cell<u64>,
 }
 
-impl Loader {
+impl Loader<'_> {
     pub fn open(checkpoint: &Checkpoint, architecture: &Architecture, rank: TensorRank) -> Result<Self> {
         Ok(Self { files: Some(TensorFiles::open(checkpoint, architecture)?), ..Self::dummy(architecture, rank) })
     }
@@ -36,7 +42,13 @@ impl Loader {
     /// Random matrices that are the same under every layout, and vectors of ones.
     pub fn dummy(architecture: &Architecture, rank: TensorRank) -> Self {
         let shapes = architecture.tensors().into_iter().map(|tensor| (tensor.name, tensor.shape)).collect();
-        Self { files: None, shapes, rank }
+        Self { files: None, shapes, rank, observer: &|_| Ok(()), values_read: Cell::new(0) }
+    }
+
+    /// The type of the largest tensor in the files.
+    pub fn stored_dtype(&self) -> Option<Dtype> {
+        let (name, _) = self.shapes.iter().max_by_key(|&(name, shape)| (shape.iter().product::<usize>(), name))?;
+        self.files.as_ref().map(|files| files.tensor(name).0)
     }
 
     pub fn norm<B: Backend>(&self, backend: &mut B, norm: &flotilla_models::Norm) -> Result<Norm<B>> {
@@ -80,6 +92,9 @@ impl Loader {
     fn matrix<B: Backend>(&self, backend: &mut B, parts: &[(&str, Split)]) -> Result<B::Matrix> {
         let (widths, blocks): (Vec<_>, Vec<_>) =
             parts.iter().map(|(name, split)| self.slice(name, split.clone())).unzip();
+        (self.observer)(self.values_read.get())?;
+        let rows: usize = blocks.iter().map(WeightBlock::rows).sum();
+        self.values_read.update(|values| values + (rows * widths[0]) as u64);
         Ok(backend.matrix(widths[0], &blocks)?)
     }
 

@@ -4,28 +4,33 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use flotilla_proto::internal::{Batch, Sampling};
+use tokio::task::JoinHandle;
 
 use super::checkpoint::tiny;
 use super::recorder::Recorder;
 use super::replica::{Replica, admission, batch, greedy, listen, load};
-use crate::{Device, Options, executor, service};
+use crate::{Device, Error, Options, executor, service};
 
 const LAYER: &str = "project attend residual+norm gated residual";
 
-async fn start(workers: usize) -> (Vec<String>, Vec<Recorder>) {
-    let (mut addresses, mut recorders) = (Vec::new(), Vec::new());
+pub async fn start_one() -> (String, Recorder, JoinHandle<Result<(), Error>>) {
+    let ((listener, address), recorder) = (listen().await, Recorder::default());
+    let (options, backend) = (Options::new(Device::Cuda(0)), recorder.clone());
+    let worker = tokio::spawn(service::serve_with(
+        listener,
+        move |activity, orders| executor::run_on(&|_| Ok(backend.clone()), &options, activity, orders),
+        std::future::pending(),
+    ));
+    (address, recorder, worker)
+}
+
+pub async fn start(workers: usize) -> (Vec<String>, Vec<Recorder>) {
+    let mut started = (Vec::new(), Vec::new());
     for _ in 0..workers {
-        let ((listener, address), recorder) = (listen().await, Recorder::default());
-        addresses.push(address);
-        recorders.push(recorder.clone());
-        let options = Options::new(Device::Cuda(0));
-        tokio::spawn(service::serve_with(
-            listener,
-            move |interrupt, orders| executor::run_on(&|_| Ok(recorder.clone()), &options, interrupt, orders),
-            std::future::pending(),
-        ));
+        let (address, recorder, _) = start_one().await;
+        started.extend([(address, recorder)]);
     }
-    (addresses, recorders)
+    started
 }
 
 #[tokio::test]

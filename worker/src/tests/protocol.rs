@@ -8,12 +8,8 @@ use flotilla_proto::internal::*;
 use safetensors::Dtype;
 
 use super::checkpoint::{VOCABULARY, altered, tiny};
-use super::replica::{PAGES, Replica, Stream, admission, batch, greedy, listen, load, start_worker};
+use super::replica::{PAGES, Replica, Stream, admission, batch, first_step, greedy, listen, load, start_worker};
 use crate::{Device, Options};
-
-fn first_step() -> Batch {
-    batch(vec![admission(0, &[1, 2, 3], greedy())], &[(0, 3)])
-}
 
 #[tokio::test]
 async fn a_bad_step_is_a_fault_and_the_next_epoch_works() {
@@ -159,7 +155,14 @@ async fn heartbeats_carry_the_last_step_and_end_at_shutdown() {
     replica.run(first_step()).await;
     let reports = &mut replica.streams[0].reports;
     let heartbeat = reports.message().await.unwrap().unwrap();
-    assert_eq!(heartbeat.kind, Some(report::Kind::Heartbeat(Heartbeat { last_finished_step: 1 })));
+    assert_eq!(
+        heartbeat.kind,
+        Some(report::Kind::Heartbeat(Heartbeat {
+            last_finished_step: 1,
+            phase: Phase::Serving.into(),
+            ..Heartbeat::default()
+        }))
+    );
     shutdown.cancel();
     worker.await.unwrap().unwrap();
     while let Ok(Some(report)) = reports.message().await {

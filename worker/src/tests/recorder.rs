@@ -12,6 +12,8 @@ pub struct Recorder {
     /// While set, no step finishes.
     pub busy: Arc<AtomicBool>,
     pub panics: Arc<AtomicBool>,
+    pub faults: Arc<AtomicBool>,
+    pub loads_slowly: Arc<AtomicBool>,
     outputs: Vec<usize>,
 }
 
@@ -60,7 +62,12 @@ impl Backend for Recorder {
     const STEPS_IN_FLIGHT: usize = 2;
 
     fn memory(&self) -> Result<Option<Memory>> { Ok(Some(Memory { total: 8 << 30, free: 7 << 30, held: 1 << 30 })) }
-    fn matrix(&mut self, _: usize, _: &[WeightBlock<'_>]) -> Result<()> { self.note("matrix") }
+    fn matrix(&mut self, _: usize, _: &[WeightBlock<'_>]) -> Result<()> {
+        if self.loads_slowly.load(Ordering::SeqCst) {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+        self.note("matrix")
+    }
     fn vector(&mut self, _: &[f32]) -> Result<()> { Ok(()) }
     fn activations(&mut self, _: usize) -> Result<()> { Ok(()) }
     fn normed(&mut self, _: usize) -> Result<()> { Ok(()) }
@@ -108,6 +115,9 @@ impl Backend for Recorder {
         self.note("finish").map(|()| StepTicket(self.outputs.len() as u64 - 1))
     }
     fn poll(&mut self, step: StepTicket) -> Result<Option<Vec<Sampled>>> {
+        if self.faults.load(Ordering::SeqCst) {
+            return Err(Error::Device("an illegal address".into()));
+        }
         Ok((!self.busy.load(Ordering::SeqCst)).then(|| vec![Sampled::default(); self.outputs[step.0 as usize]]))
     }
     fn graph_sizes(&self) -> Vec<usize> { vec![1, 4] }

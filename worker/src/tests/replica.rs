@@ -23,12 +23,12 @@ pub async fn listen() -> (TcpListener, String) {
 
 /// Returns its address. It ends with the test's runtime.
 pub async fn start_worker() -> String {
+    start_worker_with(Options::new(Device::Cpu)).await
+}
+
+pub async fn start_worker_with(options: Options) -> String {
     let (listener, address) = listen().await;
-    tokio::spawn(crate::serve(
-        listener,
-        Options { threads: Some(1), ..Options::new(Device::Cpu) },
-        std::future::pending(),
-    ));
+    tokio::spawn(crate::serve(listener, Options { threads: Some(1), ..options }, std::future::pending()));
     address
 }
 
@@ -94,13 +94,17 @@ impl Stream {
         tokio::time::timeout(Duration::from_secs(60), answer).await.unwrap()
     }
 
-    pub async fn expect_fault(&mut self, words: &str) {
-        let answer = self.answer().await;
-        assert!(
-            matches!(&answer, report::Kind::Fault(fault) if fault.message.contains(words)),
-            "{answer:?} lacks {words:?}"
-        );
+    pub async fn expect_fault(&mut self, words: &str) -> FaultKind {
+        match self.answer().await {
+            report::Kind::Fault(fault) if fault.message.contains(words) => fault.kind(),
+            answer => panic!("{answer:?} lacks {words:?}"),
+        }
     }
+}
+
+/// A prompt of three tokens in slot 0.
+pub fn first_step() -> Batch {
+    batch(vec![admission(0, &[1, 2, 3], greedy())], &[(0, 3)])
 }
 
 pub struct Replica {

@@ -75,20 +75,24 @@ async fn the_view_follows_writes_and_skips_what_it_cannot_read(rig: Rig) {
         let view = until(&cluster, |view| view.revision >= revision).await;
         assert_eq!(view.models.into_values().collect::<Vec<_>>(), [model("org/kept")]);
     }
-    let error = cluster.get::<ModelSpec>("org/kept").await.unwrap_err().to_string();
-    assert!(error.contains("/flotilla/test/v1/models/org/kept"), "{error}");
 }
 
 async fn concurrent_updates_lose_nothing(rig: Rig) {
-    let count = async |cluster: Cluster| {
+    let add_one = async |cluster: &Cluster| {
+        let (view, mut batch) = (cluster.snapshot().await.unwrap(), Batch::default());
+        batch.require::<ModelSpec>("m", view.revision_of::<ModelSpec>("m"));
+        batch.put(&ModelSpec { generation: view.models.get("m").map_or(1, |old| old.generation + 1), ..model("m") });
+        cluster.commit(batch).await
+    };
+    let add_five = async |cluster: Cluster| {
         for _ in 0..5 {
-            let next =
-                |old: Option<ModelSpec>| ModelSpec { generation: old.map_or(1, |it| it.generation + 1), ..model("m") };
-            cluster.update("m", |old| Ok::<_, StoreError>(Some(next(old)))).await.unwrap();
+            while let Err(error) = add_one(&cluster).await {
+                assert!(matches!(error, StoreError::Conflict), "{error}");
+            }
         }
     };
-    join_all((0..4).map(|_| count(join(&rig)))).await;
-    assert_eq!(join(&rig).get::<ModelSpec>("m").await.unwrap().unwrap().generation, 20);
+    join_all((0..4).map(|_| add_five(join(&rig)))).await;
+    assert_eq!(join(&rig).snapshot().await.unwrap().models["m"].generation, 20);
 }
 
 async fn a_batch_is_refused_if_a_record_changed_since_the_view(rig: Rig) {
@@ -106,7 +110,7 @@ async fn a_batch_is_refused_if_a_record_changed_since_the_view(rig: Rig) {
 async fn a_registration_comes_back_until_it_is_revoked(rig: Rig) {
     let cluster = join(&rig);
     let registration = cluster.register(worker(1));
-    registration.registered().await;
+    until(&cluster, |view| view.workers.contains_key("w")).await;
     registration.update(|record| record.draining = true);
     let draining = |view: &View| view.workers.get("w").is_some_and(|record| record.draining);
     let first = until(&cluster, draining).await.revision_of::<WorkerRecord>("w");
@@ -119,21 +123,23 @@ async fn a_registration_comes_back_until_it_is_revoked(rig: Rig) {
     let deleted = cluster.delete::<WorkerRecord>("w").await.unwrap();
     until(&cluster, |view| draining(view) && view.revision > deleted).await;
     registration.revoke().await;
-    assert_eq!(cluster.get::<WorkerRecord>("w").await.unwrap(), None);
+    assert!(cluster.snapshot().await.unwrap().workers.is_empty());
 }
 
 async fn of_two_processes_with_one_name_the_later_keeps_it(rig: Rig) {
     let cluster = join(&rig);
     let earlier = cluster.register(worker(1));
-    earlier.registered().await;
+    let holder_once_earlier_is = async |registered| {
+        while earlier.is_registered() != registered {
+            sleep(RETRY_DELAY).await;
+        }
+        cluster.snapshot().await.unwrap().workers["w"].instance
+    };
+    assert_eq!(holder_once_earlier_is(true).await, 1);
     let later = join(&rig).register(worker(2));
-    while earlier.is_registered() {
-        sleep(RETRY_DELAY).await;
-    }
-    assert_eq!(cluster.get("w").await.unwrap(), Some(worker(2)));
+    assert_eq!(holder_once_earlier_is(false).await, 2);
     drop(later);
-    earlier.registered().await;
-    assert_eq!(cluster.get("w").await.unwrap(), Some(worker(1)));
+    assert_eq!(holder_once_earlier_is(true).await, 1);
 }
 
 async fn one_candidate_leads_at_a_time_and_a_deposed_one_cannot_write(rig: Rig) {

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use flotilla_cluster::{Assignment, CoordinatorRecord};
+use flotilla_cluster::{Assignment, CoordinatorRecord, FailureKind};
 
 use super::{Policy, round::Round};
 
 /// Moving a replica costs its prefix cache, so evening out the load waits until nothing else is happening.
 const CALM_BEFORE_SPREADING: Duration = Duration::from_secs(60);
+/// This many attempts outlast the lease of a worker that has died.
+const FAILURES_BEFORE_MOVING: u32 = 7;
 
 impl<'a> Round<'a> {
     /// Those that can be given a replica. One that is only heard, or only registered, cannot.
@@ -41,12 +43,27 @@ impl<'a> Round<'a> {
             } else if is_draining && (!self.serves(assignment) || self.is_steady(&assignment.model.name)) {
                 "is draining"
             } else {
+                self.try_another_coordinator(assignment);
                 continue;
             };
             if self.least_busy_coordinator(assignment).is_some() {
                 self.issue(assignment.clone(), format!("coordinator {} {what_happened}", old.id));
             }
         }
+    }
+
+    /// A worker that keeps its lease but is lost again and again may be out of reach of this coordinator alone.
+    fn try_another_coordinator(&mut self, assignment: &Assignment) -> Option<()> {
+        let failure = self.record(assignment)?.failure.as_ref()?;
+        let worker = failure.suspects.first().filter(|id| self.view.workers.contains_key(*id))?;
+        (failure.kind == FailureKind::Lost && failure.streak >= FAILURES_BEFORE_MOVING).then_some(())?;
+        let old = &assignment.coordinator;
+        let others = self.available_coordinators().filter(|it| it.id != old.id && shares_build(it, assignment));
+        // Each in turn.
+        let next = others.min_by_key(|it| (it.id < old.id, &it.id))?;
+        let reason = format!("coordinator {} could not reach worker {worker}", old.id);
+        self.issue(Assignment { coordinator: next.clone(), ..assignment.clone() }, reason);
+        Some(())
     }
 }
 

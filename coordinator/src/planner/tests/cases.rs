@@ -178,6 +178,18 @@ fn an_update_may_need_the_workers_of_several_replicas() {
     world.update("m");
     world.settle();
     assert_eq!(world.drawing("m"), ["a0 a1", "a2 a3"]);
+
+    let update_to = |world: &mut World, tp| {
+        world.models.clear();
+        world.add_model("m", llama(32, 32), &pinning(Some(tp), None, None));
+        world.update("m");
+        world.settle()
+    };
+    assert_eq!(update_to(&mut world, 8), [], "the old version goes on serving");
+    assert!(world.plan().shortfalls["m"].message.starts_with("8 workers are needed"));
+    let mut uneven = unpinned(32, &[(3, 80)]);
+    update_to(&mut uneven, 2);
+    assert_eq!(uneven.drawing("m"), ["a0 a1"], "no old replica is left behind");
 }
 
 #[test]

@@ -118,7 +118,11 @@ proptest! {
         world.worker(&used[lost % used.len()]).id = "twin".into();
         let plan = world.plan();
         let Some(Change::Substitute { replica, workers, .. }) = plan.changes.first() else { panic!("{plan:?}") };
-        let old = &before.replicas.iter().find(|old| old.id == *replica).unwrap().placement.workers;
-        prop_assert_eq!(old.iter().zip(workers).filter(|(old, new)| old != new).count(), 1);
+        let old = &before.replicas.iter().find(|old| old.id == *replica).unwrap().placement;
+        // A pinned tensor group that had to span hosts may take the chance to gather on one.
+        let host = |id: &String| &before.workers.iter().find(|worker| worker.id == *id).unwrap().host;
+        if old.workers.chunks(old.layout.tp as usize).all(|group| group.iter().all(|id| host(id) == host(&group[0]))) {
+            prop_assert_eq!(old.workers.iter().zip(workers).filter(|(old, new)| old != new).count(), 1);
+        }
     }
 }

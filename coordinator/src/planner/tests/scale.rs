@@ -23,13 +23,21 @@ fn add_model(world: &mut World, number: usize) {
     model.most_replicas = number.is_multiple_of(7).then_some(10);
 }
 
-/// Plans once and applies the plan. A slow plan is timed again, because the machine may have been busy.
+/// This thread's time on a core, where the system tells it, since other tests keep the machine busy.
+fn time_running() -> Option<Duration> {
+    let counters = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    counters.split(' ').next()?.parse().ok().filter(|&nanoseconds| nanoseconds > 0).map(Duration::from_nanos)
+}
+
+/// Plans and applies the plan. A slow plan is timed again, in case it was disturbed.
 fn step(world: &mut World) -> Duration {
     let mut quickest = Duration::MAX;
     for _ in 0..20 {
-        let start = Instant::now();
+        let (start, running) = (Instant::now(), time_running());
         world.plan();
-        quickest = quickest.min(start.elapsed());
+        let elapsed = start.elapsed();
+        let running = time_running().zip(running).map(|(end, start)| end - start);
+        quickest = quickest.min(if elapsed < LIMIT { elapsed } else { running.unwrap_or(elapsed) });
         if quickest < LIMIT {
             break;
         }

@@ -116,7 +116,8 @@ impl World {
         for (model, before) in self.models.iter().zip(before) {
             let after = self.serving(&model.name, &alive);
             let is_updating = self.of(&model.name).any(|replica| replica.phase == Phase::Forming);
-            assert!(before <= after + 1 || is_updating, "{} lost several replicas at once: {plan:?}", model.name);
+            let may_lose_several = is_updating || yielded.contains(&model.name);
+            assert!(before <= after + 1 || may_lose_several, "{} lost several replicas at once: {plan:?}", model.name);
             if yielded.contains(&model.name) {
                 assert!(self.of(&model.name).count() >= model.least_replicas.max(1) as usize, "{plan:?}");
                 assert!(after > 0 || before == 0, "{} gave up its last replica: {plan:?}", model.name);
@@ -168,6 +169,6 @@ impl World {
             self.apply(&plan);
             changes.extend(plan.changes);
         }
-        panic!("the planner does not come to rest: {:#?}", &changes[changes.len() - 6..]);
+        panic!("the planner does not come to rest: {:?}, in {:?}", &changes[changes.len() - 6..], self.replicas);
     }
 }

@@ -89,5 +89,7 @@ fn create_parent(path: &Path) -> Result<()> {
 fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     create_parent(path)?;
     let draft = path.with_added_extension(format!("{}.draft", std::process::id()));
+    // A killed process may have left it, and in containers the same process id comes round again.
+    let _ = fs::remove_file(&draft);
     write(&draft).and_then(|()| fs::rename(&draft, path)).map_err(|error| unwritable(path, &error))
 }

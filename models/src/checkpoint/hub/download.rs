@@ -28,7 +28,7 @@ pub(super) async fn download(
     let _lock = cache.lock(&file.name, &file.etag).await?;
     let blob = cache.blob(&file.etag);
     if !is_whole(&blob) {
-        let partial = blob.with_added_extension("incomplete");
+        let partial = partial(&blob);
         let bar = progress_bar(bars, file);
         let outcome = complete(remote, file, &partial, &bar).await;
         bar.abandon();
@@ -38,7 +38,11 @@ pub(super) async fn download(
     cache.link(&file.commit, &file.name, &file.etag)
 }
 
-fn length(path: &Path) -> Option<u64> {
+pub(super) fn partial(blob: &Path) -> PathBuf {
+    blob.with_added_extension("incomplete")
+}
+
+pub(super) fn length(path: &Path) -> Option<u64> {
     path.metadata().ok().map(|metadata| metadata.len())
 }
 

@@ -4,6 +4,7 @@ mod cache;
 mod download;
 #[cfg(test)]
 mod mock;
+mod progress;
 mod remote;
 mod settings;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::{MultiProgress, ProgressDrawTarget};
+pub use progress::Progress;
 pub(super) use settings::Settings;
 
 use self::cache::Cache;
@@ -40,7 +42,13 @@ pub(super) fn cached(settings: &Settings, model: &str, revision: &str) -> Result
     Ok(Checkpoint { name: model.to_owned(), folder: cache.snapshot(&commit), commit })
 }
 
-pub(super) async fn fetch(settings: &Settings, model: &str, revision: &str, files: Files) -> Result<Checkpoint> {
+pub(super) async fn fetch(
+    settings: &Settings,
+    model: &str,
+    revision: &str,
+    files: Files,
+    progress: &Progress,
+) -> Result<Checkpoint> {
     if !weights::is_inside(revision) {
         return Err(Error::unavailable(model, format!("{revision:?} is not the name of a branch, tag or commit")));
     }
@@ -70,7 +78,12 @@ pub(super) async fn fetch(settings: &Settings, model: &str, revision: &str, file
     let cache = Cache::new(&settings.cache, model);
     let target = if settings.show_progress { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
     let checkpoint = Checkpoint { name: model.to_owned(), folder: cache.snapshot(&commit), commit };
-    let fetch = Fetch { remote, cache, checkpoint, bars: MultiProgress::with_draw_target(target) };
+    let fetch = Fetch { remote, cache, checkpoint, progress, bars: MultiProgress::with_draw_target(target) };
+    fetch.config().await?;
+    if files == Files::Config {
+        // The revision is not remembered, since it would name a commit that cannot be served offline.
+        return Ok(fetch.checkpoint);
+    }
     fetch.metadata().await?;
     if files == Files::WithWeights {
         fetch.weights().await?;
@@ -98,14 +111,18 @@ struct Fetch<'a> {
     remote: Remote<'a>,
     cache: Cache,
     checkpoint: Checkpoint,
+    progress: &'a Progress,
     bars: MultiProgress,
 }
 
 impl Fetch<'_> {
     /// A model that we cannot run is refused here, before its weights are downloaded.
+    async fn config(&self) -> Result<()> {
+        self.get(CONFIG).await?;
+        self.checkpoint.architecture().map(drop)
+    }
+
     async fn metadata(&self) -> Result<()> {
-        self.get_all([CONFIG]).await?;
-        self.checkpoint.architecture()?;
         let missing = self.get_all(tokenizer::FILES.into_iter().chain([generation::GENERATION_CONFIG])).await?;
         if missing.contains(&tokenizer::TOKENIZER) {
             self.get_all(tokenizer::OTHER_FORMATS).await?;
@@ -137,18 +154,26 @@ impl Fetch<'_> {
 
     /// Returns the names that the Hub does not have.
     async fn get_all<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Result<Vec<&'n str>> {
-        let downloads: Vec<_> =
-            names.into_iter().map(|name| async move { Ok((!self.get(name).await?).then_some(name)) }).collect();
-        let missing: Vec<_> = stream::iter(downloads).buffer_unordered(FILES_AT_ONCE).try_collect().await?;
-        Ok(missing.into_iter().flatten().collect())
+        // All are listed before any is downloaded, so that progress has its total from the start.
+        let find = |name| async move { Ok((name, find(&self.remote, &self.checkpoint.commit, name, RETRIES).await?)) };
+        let lookups: Vec<_> = names.into_iter().map(find).collect();
+        let found: Vec<_> = stream::iter(lookups).buffered(FILES_AT_ONCE).try_collect().await?;
+        let (mut missing, mut downloads) = (Vec::new(), Vec::new());
+        for (name, file) in found {
+            let Some(file) = file else {
+                missing.push(name);
+                continue;
+            };
+            let file = RemoteFile { commit: self.checkpoint.commit.clone(), ..file };
+            self.progress.expect(&self.cache.blob(&file.etag), file.size.unwrap_or(0));
+            downloads.push(async move { download::download(&self.remote, &self.cache, &file, &self.bars).await });
+        }
+        stream::iter(downloads).buffer_unordered(FILES_AT_ONCE).try_collect::<()>().await?;
+        Ok(missing)
     }
 
     /// Returns whether the Hub has the file.
     async fn get(&self, name: &str) -> Result<bool> {
-        let commit = &self.checkpoint.commit;
-        let Some(file) = find(&self.remote, commit, name, RETRIES).await? else { return Ok(false) };
-        let file = RemoteFile { commit: commit.clone(), ..file };
-        download::download(&self.remote, &self.cache, &file, &self.bars).await?;
-        Ok(true)
+        Ok(self.get_all([name]).await?.is_empty())
     }
 }

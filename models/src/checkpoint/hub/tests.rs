@@ -29,7 +29,7 @@ impl Machine {
     }
 
     async fn fetch(&self) -> Result<Checkpoint> {
-        fetch(&self.settings, MODEL, "main", Files::WithWeights).await
+        fetch(&self.settings, MODEL, "main", Files::WithWeights, &Progress::default()).await
     }
 
     async fn assert_fetches_the_weights(&self) {
@@ -61,8 +61,10 @@ async fn only_the_needed_files_are_downloaded_and_only_once() {
         ("consolidated.safetensors", &safetensors(30)),
     ])
     .await;
-    let checkpoint = fetch(&machine.settings, MODEL, "main", Files::Metadata).await.unwrap();
-    assert_eq!(machine.downloads(), ["additional_chat_templates/tool_use.jinja", CONFIG, "tokenizer.json"]);
+    fetch(&machine.settings, MODEL, "main", Files::Config, &Progress::default()).await.unwrap();
+    assert_eq!(machine.downloads(), [CONFIG]);
+    let checkpoint = fetch(&machine.settings, MODEL, "main", Files::Metadata, &Progress::default()).await.unwrap();
+    assert_eq!(machine.downloads(), ["additional_chat_templates/tool_use.jinja", "tokenizer.json"]);
     assert_eq!(checkpoint.tokenizer_config().unwrap().chat_template(true), Some("tools"));
 
     let (first, second) = tokio::join!(machine.fetch(), machine.fetch());
@@ -147,7 +149,8 @@ async fn a_gated_repository_needs_its_token() {
 #[tokio::test]
 async fn names_and_revisions_are_checked() {
     let machine = Machine::new(&[]).await;
-    let get = async |model, revision| fetch(&machine.settings, model, revision, Files::Metadata).await;
+    let get =
+        async |model, revision| fetch(&machine.settings, model, revision, Files::Metadata, &Progress::default()).await;
     assert_eq!(get(MODEL, "refs/pr/1").await.unwrap().commit(), COMMIT);
     assert_eq!(get(MODEL, COMMIT).await.unwrap().commit(), COMMIT);
     assert_names(get(MODEL, "v9").await, &["no revision \"v9\""]);
@@ -185,4 +188,23 @@ fn variables_are_read_as_python_reads_them() {
     let settings = with_home(&[("HF_TOKEN", "hf_set"), ("HF_HUB_OFFLINE", "True"), ("HF_HUB_CACHE", "/models")]);
     assert_eq!((settings.token.as_deref(), settings.offline), (Some("hf_set"), true));
     assert_eq!(settings.cache, Path::new("/models"));
+}
+
+#[tokio::test]
+async fn progress_follows_a_download_that_another_fetch_is_making() {
+    let mut machine = Machine::with_weights().await;
+    machine.settings.download_timeout = Duration::from_secs(1);
+    machine.hub.repository().mishaps = [Mishap::CutHalfway, Mishap::Stall].into();
+    let (config, weights) = (LLAMA.len() as u64, safetensors(4000).len() as u64);
+    let progress = [Progress::default(), Progress::default()];
+    let fetch = |index| fetch(&machine.settings, MODEL, "main", Files::WithWeights, &progress[index]);
+    let both_halfway = async {
+        while progress.iter().any(|progress| progress.bytes() != (config + weights / 2, config + weights)) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    let (first, second, seen) =
+        tokio::join!(fetch(0), fetch(1), tokio::time::timeout(Duration::from_secs(20), both_halfway));
+    assert_eq!((first.unwrap(), seen), (second.unwrap(), Ok(())));
+    assert_eq!(progress.map(|progress| progress.bytes()), [(config + weights, config + weights); 2]);
 }

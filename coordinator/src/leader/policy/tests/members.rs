@@ -186,3 +186,15 @@ fn a_draining_coordinator_hands_over_one_replica_at_a_time() {
     world.form();
     assert_eq!(loads(&world), [0, 2]);
 }
+
+#[test]
+fn a_replica_whose_coordinator_cannot_reach_a_living_worker_tries_another() {
+    let mut world = World::serving(&["a"], 1, None);
+    world.add_coordinator("second", 2);
+    world.broken.insert("a".into());
+    (1..=6).for_each(|streak| world.fail(FailureKind::Lost, &["a"], streak));
+    assert_eq!(loads(&world), [1, 0]);
+    world.fail(FailureKind::Lost, &["a"], 7);
+    world.form();
+    assert!(loads(&world) == [0, 1] && world.view.set_aside.is_empty());
+}
