@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{Batch, Result, Sampled, Slot, WeightBlock};
+use crate::{
+    AttentionShape, Batch, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights, HeldExpert, LatentShape,
+    Result, Sampled, Slot, WeightBlock, WideNorm,
+};
 
 /// The sizes that a back end reserves for, so that no step allocates on the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,28 +29,37 @@ pub struct Memory {
     pub held: usize,
 }
 
-/// `x Wᵀ + bias`.
+/// `scale * x Wᵀ + bias`.
 pub struct Linear<B: Backend> {
     pub weight: B::Matrix,
     pub bias: Option<B::Vector>,
+    pub scale: f32,
 }
 
-/// RMS norm.
 pub struct Norm<B: Backend> {
+    pub kind: NormKind,
     pub weight: B::Vector,
+    pub bias: Option<B::Vector>,
     pub epsilon: f32,
 }
 
-/// This rank's heads. `query_heads` is a multiple of `kv_heads`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    /// `x / sqrt(mean(x²) + epsilon) * weight + bias`.
+    Rms,
+    /// The same, after the mean has been taken from `x`.
+    Centred,
+    /// `x` as it is, for a block that has no norm before it.
+    Identity,
+}
+
+/// How a feed-forward block joins its gate `g` and its up values `u`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct AttentionShape {
-    pub query_heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    /// Multiplies the scores.
-    pub scale: f32,
-    /// A token sees at most this many tokens, itself included.
-    pub window: Option<usize>,
+pub enum Gate {
+    /// `silu(g) * u`.
+    Silu,
+    /// `g * sigmoid(1.702 g) * (u + 1)`, after clamping `g` from above and `u` on both sides to the limit.
+    ClampedGelu { limit: f32 },
 }
 
 /// Where [`Backend::project_residual`] adds its product, and what follows.
@@ -55,8 +67,16 @@ pub struct Residual<'a, B: Backend> {
     pub hidden: &'a mut B::Activations,
     /// Sums the product, bias included, over these ranks. Each ends with the same hidden state.
     pub group: Option<&'a mut B::Group>,
+    /// Normalises that sum before it is added, with room as wide as the hidden state.
+    pub post_norm: Option<(&'a Norm<B>, &'a mut B::Activations)>,
     /// Normalises the new hidden state for the next projection.
     pub next: Option<(&'a Norm<B>, &'a mut B::Normed)>,
+}
+
+/// What [`Backend::attend_latent`] reads.
+pub struct LatentInputs<'a, B: Backend> {
+    pub queries: &'a mut B::Activations,
+    pub compressed: &'a B::Activations,
 }
 
 /// Names a step between [`Backend::finish`] and the [`Backend::poll`] that returns it.
@@ -81,6 +101,10 @@ pub trait Backend: Sized + 'static {
     type Attention;
     /// One layer's KV pages.
     type KvPool;
+    /// The experts of all of a rank's layers, and the room that they work in.
+    type Experts;
+    /// One layer's choice among its experts: weights, placement and counts.
+    type Router;
     /// The hosting rank's end of a group that has not formed yet.
     type Invitation;
     /// Ranks that exchange data. Dropping it aborts them, after every graph that used it has been dropped.
@@ -103,9 +127,21 @@ pub trait Backend: Sized + 'static {
     /// i + head_size / 2.
     fn rope(&mut self, head_size: usize, table: &[f32]) -> Result<Self::Rope>;
     fn attention(&mut self, shape: AttentionShape) -> Result<Self::Attention>;
+    fn latent_attention(&mut self, shape: LatentShape) -> Result<Self::Attention>;
     /// The bytes of one page in one layer.
     fn page_bytes(&self, attention: &Self::Attention) -> usize;
     fn kv_pool(&mut self, attention: &Self::Attention, pages: usize) -> Result<Self::KvPool>;
+
+    fn experts(&mut self, shape: ExpertShape) -> Result<Self::Experts>;
+    /// Fills a slot. Between steps, it takes effect after those that have been finished.
+    fn load_expert(&mut self, experts: &mut Self::Experts, slot: usize, weights: ExpertWeights<'_>) -> Result<()>;
+    /// `weight` has a row for each expert, and then the shared expert's gate if there is one. The router starts
+    /// with no expert held.
+    fn router(&mut self, experts: &Self::Experts, weight: Self::Matrix, bias: Option<&[f32]>) -> Result<Self::Router>;
+    /// Says which of the layer's experts this rank serves from the next step on. Graphs stay valid.
+    fn place_experts(&mut self, router: &mut Self::Router, held: &[Option<HeldExpert>]) -> Result<()>;
+    /// Does not wait for the steps in flight, so it may include a part of them.
+    fn expert_counts(&mut self, router: &Self::Router) -> Result<ExpertCounts>;
 
     /// Starts a group, and returns the ticket that the other ranks need.
     fn invite(&mut self) -> Result<(Self::Invitation, Vec<u8>)>;
@@ -118,14 +154,21 @@ pub trait Backend: Sized + 'static {
     fn begin(&mut self, batch: &Batch<'_>) -> Result<()>;
 
     /// Looks up the batch's tokens in a table whose first row is `first_token`. A token outside it gives zeros.
-    fn embed(&mut self, table: &Self::Matrix, first_token: usize, hidden: &mut Self::Activations) -> Result<()>;
+    fn embed(
+        &mut self,
+        table: &Self::Matrix,
+        first_token: usize,
+        scale: f32,
+        hidden: &mut Self::Activations,
+    ) -> Result<()>;
     fn normalise(&mut self, hidden: &Self::Activations, norm: &Norm<Self>, out: &mut Self::Normed) -> Result<()>;
     fn project(&mut self, input: &Self::Normed, linear: &Linear<Self>, out: &mut Self::Activations) -> Result<()>;
-    /// `silu(gate) * up`, where `linear` holds the gate's rows and then the up rows. `scratch` is as wide as both.
+    /// `linear` holds the gate's rows and then the up rows. `scratch` is as wide as both.
     fn project_gated(
         &mut self,
         input: &Self::Normed,
         linear: &Linear<Self>,
+        gate: Gate,
         scratch: &mut Self::Activations,
         out: &mut Self::Activations,
     ) -> Result<()>;
@@ -135,25 +178,61 @@ pub trait Backend: Sized + 'static {
         linear: &Linear<Self>,
         residual: Residual<'_, Self>,
     ) -> Result<()>;
-    /// Normalises each query and key head if `head_norms` (query, key) is given, applies rope, stores keys and
+    /// Normalises the queries and the keys of `qkv` in place, each over the heads of all these ranks.
+    fn normalise_wide(
+        &mut self,
+        qkv: &mut Self::Activations,
+        norms: &[WideNorm<Self>; 2],
+        group: Option<&mut Self::Group>,
+    ) -> Result<()>;
+    /// To `-limit..=limit`.
+    fn clamp(&mut self, values: &mut Self::Activations, limit: f32) -> Result<()>;
+    /// Applies the RMS `head_norms` (query, key) to each head and then rope, where they are given, stores keys and
     /// values, and attends causally. A row of `qkv` holds queries, keys, then values, and is clobbered.
     fn attend(
         &mut self,
         attention: &Self::Attention,
-        rope: &Self::Rope,
+        rope: Option<&Self::Rope>,
         head_norms: Option<(&Norm<Self>, &Norm<Self>)>,
         qkv: &mut Self::Activations,
         pool: &mut Self::KvPool,
         out: &mut Self::Activations,
     ) -> Result<()>;
+    /// `queries` holds `key_size` and then `rope_size` values for each head, and is clobbered. `compressed` holds a
+    /// token's latent and then its rope key, which are cached after their norm and their rope.
+    fn attend_latent(
+        &mut self,
+        attention: &Self::Attention,
+        rope: &Self::Rope,
+        expansion: &Expansion<Self>,
+        inputs: LatentInputs<'_, Self>,
+        pool: &mut Self::KvPool,
+        out: &mut Self::Activations,
+    ) -> Result<()>;
+    /// Routes the batch's tokens, and runs the experts that this rank serves. The results stay in `experts`.
+    fn run_experts(
+        &mut self,
+        experts: &mut Self::Experts,
+        router: &mut Self::Router,
+        input: &Self::Normed,
+        exchange: Option<Exchange<'_, Self>>,
+    ) -> Result<()>;
+    /// As [`Self::project_residual`], for the weighted sum of those results and the last projection of a shared
+    /// expert, which has no bias.
+    fn add_experts(
+        &mut self,
+        experts: &mut Self::Experts,
+        shared: Option<(&Self::Activations, &Linear<Self>)>,
+        residual: Residual<'_, Self>,
+    ) -> Result<()>;
     /// Normalises and projects the token rows of these outputs into the first rows of `logits`, which may be
-    /// wider than `head` is tall. In a padded batch the range is `0..graph_size`.
+    /// wider than `head` is tall. Its bias may hold minus infinity. In a padded batch the range is `0..graph_size`.
     fn project_logits(
         &mut self,
         hidden: &Self::Activations,
         outputs: Range<usize>,
         norm: &Norm<Self>,
-        head: &Self::Matrix,
+        head: &Linear<Self>,
         scratch: &mut Self::Normed,
         logits: &mut Self::Logits,
     ) -> Result<()>;

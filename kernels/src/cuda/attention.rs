@@ -7,8 +7,9 @@ use super::catalog::{self, Blocked, PROMPT_ROWS};
 use super::device::Device;
 use super::kernel::{Launch, Module};
 use super::memory::{Address, DeviceBuffer};
+use super::norm::Norm;
 use super::tensors::{Tensor, address_or_null};
-use crate::{AttentionShape, Error, Result};
+use crate::{AttentionShape, Error, Reach, Result};
 
 /// Where the current batch's `AttentionWork` lies on the device.
 #[derive(Clone, Copy, Default)]
@@ -22,13 +23,13 @@ pub struct StagedWork {
 
 pub struct Rope(pub(super) DeviceBuffer);
 
-pub struct KvPool(DeviceBuffer);
+pub struct KvPool(pub(super) DeviceBuffer);
 
 /// What one layer's attention reads and writes.
 pub struct Operands<'a> {
-    pub rope: &'a Rope,
-    /// The weight and epsilon for queries, then for keys.
-    pub head_norms: Option<[(&'a Tensor, f32); 2]>,
+    pub rope: Option<&'a Rope>,
+    /// For queries, then for keys.
+    pub head_norms: Option<[&'a Norm; 2]>,
     pub qkv: &'a Tensor,
     pub pool: &'a KvPool,
     pub out: &'a Tensor,
@@ -50,8 +51,11 @@ struct Arguments {
     scale_log2: f32,
     query_epsilon: f32,
     key_epsilon: f32,
+    sharpening: f32,
     window: i32,
     tile_count: i32,
+    sharpening_period: u32,
+    sparse_blocks: [u32; 5],
 }
 
 struct Kernel {
@@ -68,12 +72,12 @@ impl Kernel {
 
     fn launch(&self, x: usize, y: usize, arguments: &Arguments) -> Result<()> {
         let launch = Launch::new([x, y, 1], self.threads).shared(self.shared_bytes);
-        // SAFETY: every attention kernel takes `Arguments`, and `Attention::attend` checked the buffers' widths.
+        // SAFETY: every attention kernel takes `Arguments`, and `attend` checked the buffers' widths.
         unsafe { self.module.launch(self.name, launch, arguments) }
     }
 }
 
-pub struct Attention {
+pub struct HeadAttention {
     shape: AttentionShape,
     decode: Kernel,
     store: Kernel,
@@ -85,16 +89,16 @@ pub struct Attention {
 }
 
 /// The decode kernel gives a block at most 16 query heads of one KV head.
-fn blocks_an_item(shape: &AttentionShape) -> usize {
+pub fn blocks_an_item(shape: &AttentionShape) -> usize {
     shape.kv_heads * (shape.query_heads / shape.kv_heads).div_ceil(16)
 }
 
 /// How many decode items keep the card's memory busy.
-pub fn busy_items(device: &Device, shape: &AttentionShape) -> usize {
-    (2 * device.multiprocessors / blocks_an_item(shape)).clamp(1, 64)
+pub fn busy_items(device: &Device, blocks_an_item: usize) -> usize {
+    (2 * device.multiprocessors / blocks_an_item).clamp(1, 64)
 }
 
-impl Attention {
+impl HeadAttention {
     pub(super) fn new(device: &Rc<Device>, shape: AttentionShape, hopper: bool, busy_items: usize) -> Result<Self> {
         if !shape.head_size.is_multiple_of(8) || shape.head_size > 256 {
             return Err(Error::Unsupported(format!(
@@ -118,24 +122,25 @@ impl Attention {
         self.shape.kv_heads * catalog::head_page_bytes(&self.shape)
     }
 
-    pub(super) fn pool(&self, device: &Rc<Device>, pages: usize) -> Result<KvPool> {
-        DeviceBuffer::zeroed(device, pages * self.page_bytes()).map(KvPool)
-    }
-
     pub(super) fn attend(
         &self,
         work: &StagedWork,
         Operands { rope, head_norms, qkv, pool, out }: Operands<'_>,
     ) -> Result<()> {
-        let AttentionShape { query_heads, kv_heads, head_size, scale, window } = self.shape;
+        let AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening } = self.shape;
         assert!(qkv.width == (query_heads + 2 * kv_heads) * head_size && out.width == query_heads * head_size);
-        let weight = |which: usize| address_or_null(head_norms.map(|norms| norms[which].0));
-        let epsilon = |which: usize| head_norms.map_or(0.0, |norms| norms[which].1);
+        let weight = |which: usize| address_or_null(head_norms.map(|norms| &norms[which].weight));
+        let epsilon = |which: usize| head_norms.map_or(0.0, |norms| norms[which].epsilon);
+        let (window, sparse_blocks) = match reach {
+            Reach::All => (usize::MAX, [0; 5]),
+            Reach::Window(tokens) | Reach::Chunk(tokens) => (tokens, [0; 5]),
+            Reach::Blocks(it) => (usize::MAX, [it.tokens, it.local, it.stride, it.head_step, it.first_head]),
+        };
         let arguments = Arguments {
             qkv: qkv.address(),
             pool: pool.0.address,
             out: out.address(),
-            rope: rope.0.address,
+            rope: rope.map_or(0, |rope| rope.0.address),
             query_norm: weight(0),
             key_norm: weight(1),
             pages: work.pages,
@@ -146,7 +151,10 @@ impl Attention {
             scale_log2: scale * std::f32::consts::LOG2_E,
             query_epsilon: epsilon(0),
             key_epsilon: epsilon(1),
-            window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+            sharpening: sharpening.map_or(0.0, |it| it.strength),
+            sharpening_period: sharpening.map_or(0, |it| it.period.try_into().unwrap_or(u32::MAX)),
+            sparse_blocks: sparse_blocks.map(|size| size.try_into().unwrap_or(u32::MAX)),
+            window: window.try_into().unwrap_or(i32::MAX),
             tile_count: work.tile_count as i32,
         };
         if work.item_count > 0 {

@@ -3,22 +3,26 @@
 use std::ops::Range;
 use std::rc::{Rc, Weak};
 
-use super::attention::{self, Attention, KvPool, Operands, Rope, StagedWork};
+use super::attention::{self, HeadAttention, KvPool, Operands, Rope, StagedWork};
 use super::attention_work::{AttentionWork, DecodeItem, PromptTile};
+use super::blas::Update;
 use super::device::{Device, Graph};
+use super::expert_routing::{OwnRows, Router};
+use super::experts::Experts;
+use super::latent::{self, LatentAttention};
 use super::memory::{Address, DeviceBuffer};
 use super::nccl::{self, Communicator, Group};
 use super::product::{Product, Products};
-use super::rowwise::RandomRows;
 use super::sampler::Sampler;
 use super::staging::Staging;
 use super::tensors::{Normed, Tensor};
 use super::tuning::Tuning;
 use super::upload::Uploader;
-use super::{libraries, streamed};
+use super::{libraries, residual, streamed};
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Dtype, Input, Inspect, Linear, Memory, Norm, PAGE_TOKENS, PageId,
-    Residual, Result, Sampled, Slot, StepTicket, WeightBlock,
+    AttentionShape, Backend, Batch, Capacity, Dtype, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights,
+    Gate, HeldExpert, Input, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, PAGE_TOKENS, PageId, Residual,
+    Result, Sampled, Slot, StepTicket, WeightBlock, WideNorm,
 };
 
 const LARGEST_GRAPH: usize = 512;
@@ -29,6 +33,8 @@ const METADATA_SLACK: usize = 4096;
 #[derive(Clone, Copy, Default)]
 struct Staged {
     rows: usize,
+    /// How many of them are not padding.
+    live_rows: Address,
     tokens: Address,
     output_rows: Address,
     attention: StagedWork,
@@ -42,7 +48,7 @@ pub struct CudaBackend {
     products: Products,
     sampler: Sampler,
     staging: Staging,
-    uploader: Option<Uploader>,
+    uploader: Uploader,
     last_chosen: DeviceBuffer,
     work: AttentionWork,
     /// Set by the first attention shape, since all layers share one division of the batch.
@@ -51,12 +57,9 @@ pub struct CudaBackend {
     groups: Vec<Weak<Communicator>>,
 }
 
-fn norm_parts(norm: &Norm<CudaBackend>) -> (&Tensor, f32) {
-    (&norm.weight, norm.epsilon)
-}
-
-fn of_normed<'a>(tokens: usize, normed: &'a Normed, weight: &'a Tensor, bias: Option<&'a Tensor>) -> Product<'a> {
-    Product { tokens, input: &normed.values, normed: Some(normed), weight, bias }
+pub enum Attention {
+    Heads(Box<HeadAttention>),
+    Latent(Box<LatentAttention>),
 }
 
 impl CudaBackend {
@@ -76,14 +79,14 @@ impl CudaBackend {
             + METADATA_SLACK;
         Ok(Self {
             sampler: Sampler::new(&device, &capacity)?,
-            products: Products::new(&device, tuning, hopper)?,
+            products: Products::new(&device, tuning, hopper, capacity.tokens)?,
             staging: Staging::new(
                 &device,
                 Self::STEPS_IN_FLIGHT + 1,
                 metadata_bytes,
                 Sampler::result_bytes(&capacity),
             )?,
-            uploader: None,
+            uploader: Uploader::new(&device),
             last_chosen: DeviceBuffer::zeroed(&device, capacity.sequences * size_of::<u32>())?,
             work: AttentionWork::default(),
             busy_items: None,
@@ -100,6 +103,10 @@ impl CudaBackend {
         &mut self.products.tuning
     }
 
+    fn busy_items(&mut self, blocks_an_item: usize) -> usize {
+        *self.busy_items.get_or_insert(attention::busy_items(&self.device, blocks_an_item))
+    }
+
     fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
         Tensor::zeroed(&self.device, self.device.dtype, rows, width)
     }
@@ -114,6 +121,8 @@ impl Backend for CudaBackend {
     type Rope = Rope;
     type Attention = Attention;
     type KvPool = KvPool;
+    type Experts = Experts;
+    type Router = Router;
     type Invitation = Vec<u8>;
     type Group = Group;
     type Graph = Graph;
@@ -128,17 +137,7 @@ impl Backend for CudaBackend {
         let matrix = self.tensor(blocks.iter().map(WeightBlock::rows).sum(), columns)?;
         let mut first_row = 0;
         for block in blocks {
-            match *block {
-                WeightBlock::Stored(stored) => {
-                    let uploader = self.uploader.take().map_or_else(|| Uploader::new(&self.device), Ok)?;
-                    self.uploader.insert(uploader).copy(&stored, &matrix, first_row)?;
-                }
-                WeightBlock::Random { rows, seed, std, first_index, row_stride } => {
-                    let part =
-                        RandomRows { first_row, rows, seed, deviation: std, first_index, index_stride: row_stride };
-                    self.products.rowwise.fill_random(&matrix, part)?;
-                }
-            }
+            self.uploader.fill(&self.products.rowwise, block, &matrix, first_row)?;
             first_row += block.rows();
         }
         Ok(matrix)
@@ -170,19 +169,49 @@ impl Backend for CudaBackend {
     }
 
     fn attention(&mut self, shape: AttentionShape) -> Result<Attention> {
-        let busy_items = *self.busy_items.get_or_insert(attention::busy_items(&self.device, &shape));
-        Attention::new(&self.device, shape, self.hopper, busy_items)
+        let busy_items = self.busy_items(attention::blocks_an_item(&shape));
+        HeadAttention::new(&self.device, shape, self.hopper, busy_items).map(Box::new).map(Attention::Heads)
+    }
+
+    fn latent_attention(&mut self, shape: LatentShape) -> Result<Attention> {
+        let busy_items = self.busy_items(latent::blocks_an_item(&shape));
+        LatentAttention::new(&self.device, shape, self.capacity.tokens, busy_items).map(Box::new).map(Attention::Latent)
     }
 
     fn page_bytes(&self, attention: &Attention) -> usize {
-        attention.page_bytes()
+        match attention {
+            Attention::Heads(heads) => heads.page_bytes(),
+            Attention::Latent(latent) => latent.page_bytes(),
+        }
     }
 
     fn kv_pool(&mut self, attention: &Attention, pages: usize) -> Result<KvPool> {
         // Pools come last: the weights are in, and steps are about to start.
-        self.uploader = None;
         self.products.load_kernels()?;
-        attention.pool(&self.device, pages)
+        DeviceBuffer::zeroed(&self.device, pages * self.page_bytes(attention)).map(KvPool)
+    }
+
+    fn experts(&mut self, shape: ExpertShape) -> Result<Experts> {
+        Experts::new(&self.device, shape, self.capacity.tokens, self.hopper)
+    }
+
+    fn load_expert(&mut self, experts: &mut Experts, slot: usize, weights: ExpertWeights<'_>) -> Result<()> {
+        let (uploader, rowwise) = (&mut self.uploader, &self.products.rowwise);
+        experts
+            .products
+            .load(slot, weights, |block, matrix, first_row| uploader.fill(rowwise, block, matrix, first_row))
+    }
+
+    fn router(&mut self, experts: &Experts, weight: Tensor, bias: Option<&[f32]>) -> Result<Router> {
+        Router::new(&self.device, &experts.shape.routing, weight, bias)
+    }
+
+    fn place_experts(&mut self, router: &mut Router, held: &[Option<HeldExpert>]) -> Result<()> {
+        router.place(held)
+    }
+
+    fn expert_counts(&mut self, router: &Router) -> Result<ExpertCounts> {
+        router.counts()
     }
 
     fn invite(&mut self) -> Result<(Vec<u8>, Vec<u8>)> {
@@ -213,6 +242,7 @@ impl Backend for CudaBackend {
             }
         }
         let mut output_rows: Vec<u32> = batch.outputs.iter().map(|output| output.row as u32).collect();
+        let live_rows = tokens.len() as u32;
         if let Some(size) = batch.graph_size {
             assert!(tokens.len() == batch.spans.len() && tokens.len() <= size);
             tokens.resize(size, 0);
@@ -225,6 +255,7 @@ impl Backend for CudaBackend {
         self.staged = self.staging.begin(|writer, places| {
             let staged = Staged {
                 rows: tokens.len(),
+                live_rows: writer.array(&[live_rows])?,
                 tokens: writer.array(&tokens)?,
                 output_rows: writer.array(&output_rows)?,
                 attention: StagedWork {
@@ -240,55 +271,102 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
-    fn embed(&mut self, table: &Tensor, first_token: usize, hidden: &mut Tensor) -> Result<()> {
+    fn embed(&mut self, table: &Tensor, first_token: usize, scale: f32, hidden: &mut Tensor) -> Result<()> {
         let inputs = [self.staged.tokens, self.last_chosen.address];
-        self.products.rowwise.embed(table, first_token, inputs, self.staged.rows, hidden)
+        self.products.rowwise.embed(table, first_token, scale, inputs, self.staged.rows, hidden)
     }
 
     fn normalise(&mut self, hidden: &Tensor, norm: &Norm<Self>, out: &mut Normed) -> Result<()> {
-        self.products.normalise(hidden, self.staged.rows, Some((norm_parts(norm), out)))
+        self.products.normalise(hidden, self.staged.rows, Some((norm, out)))
     }
 
     fn project(&mut self, input: &Normed, linear: &Linear<Self>, out: &mut Tensor) -> Result<()> {
-        self.products.plain(of_normed(self.staged.rows, input, &linear.weight, linear.bias.as_ref()), out)
+        self.products.plain(Product::of_normed(self.staged.rows, input, linear), out)
     }
 
     fn project_gated(
         &mut self,
         input: &Normed,
         linear: &Linear<Self>,
+        gate: Gate,
         scratch: &mut Tensor,
         out: &mut Tensor,
     ) -> Result<()> {
-        self.products.gated(of_normed(self.staged.rows, input, &linear.weight, linear.bias.as_ref()), scratch, out)
+        self.products.gated(Product::of_normed(self.staged.rows, input, linear), gate, scratch, out)
     }
 
     fn project_residual(&mut self, input: &Tensor, linear: &Linear<Self>, residual: Residual<'_, Self>) -> Result<()> {
-        let (Residual { hidden, group, next }, tokens) = (residual, self.staged.rows);
-        let product = Product { tokens, input, normed: None, weight: &linear.weight, bias: linear.bias.as_ref() };
-        let next = next.map(|(norm, out)| (norm_parts(norm), out));
-        let Some(group) = group else { return self.products.residual(product, hidden, next) };
-        // The old hidden state enters the sum once.
-        if group.rank == 0 {
-            self.products.residual(product, hidden, None)?;
-        } else {
-            self.products.plain(product, hidden)?;
-        }
-        group.all_reduce(hidden, tokens)?;
-        self.products.normalise(hidden, tokens, next)
+        let product = Product::new(self.staged.rows, input, linear);
+        residual::add(&mut self.products, product.tokens, residual, |products, target| match target.update {
+            Update::Add => products.residual(product, target.out, target.next),
+            Update::Replace => products.plain(product, target.out),
+        })
+    }
+
+    fn normalise_wide(
+        &mut self,
+        qkv: &mut Tensor,
+        norms: &[WideNorm<Self>; 2],
+        group: Option<&mut Group>,
+    ) -> Result<()> {
+        self.products.norms.normalise_wide(qkv, self.staged.rows, norms, group.as_deref())
+    }
+
+    fn clamp(&mut self, values: &mut Tensor, limit: f32) -> Result<()> {
+        self.products.rowwise.clamp(values, self.staged.rows, limit)
     }
 
     fn attend(
         &mut self,
         attention: &Attention,
-        rope: &Rope,
+        rope: Option<&Rope>,
         head_norms: Option<(&Norm<Self>, &Norm<Self>)>,
         qkv: &mut Tensor,
         pool: &mut KvPool,
         out: &mut Tensor,
     ) -> Result<()> {
-        let head_norms = head_norms.map(|(query, key)| [query, key].map(norm_parts));
-        attention.attend(&self.staged.attention, Operands { rope, head_norms, qkv, pool, out })
+        let Attention::Heads(attention) = attention else { panic!("latent attention goes to `attend_latent`") };
+        attention
+            .attend(&self.staged.attention, Operands { rope, head_norms: head_norms.map(Into::into), qkv, pool, out })
+    }
+
+    fn attend_latent(
+        &mut self,
+        attention: &Attention,
+        rope: &Rope,
+        expansion: &Expansion<Self>,
+        LatentInputs { queries, compressed }: LatentInputs<'_, Self>,
+        pool: &mut KvPool,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let Attention::Latent(attention) = attention else { panic!("attention by heads goes to `attend`") };
+        let operands = latent::Operands { rows: self.staged.rows, rope, expansion, queries, compressed, pool, out };
+        attention.attend(&mut self.products.blas, &self.staged.attention, operands)
+    }
+
+    fn run_experts(
+        &mut self,
+        experts: &mut Experts,
+        router: &mut Router,
+        input: &Normed,
+        exchange: Option<Exchange<'_, Self>>,
+    ) -> Result<()> {
+        let own = OwnRows { first: 0, rows: self.staged.rows, live: self.staged.live_rows };
+        match exchange {
+            Some(exchange) => experts.run_exchanged(&mut self.products, router, input, own, exchange),
+            None => experts.run(&mut self.products, router, input, own),
+        }
+    }
+
+    fn add_experts(
+        &mut self,
+        experts: &mut Experts,
+        shared: Option<(&Tensor, &Linear<Self>)>,
+        residual: Residual<'_, Self>,
+    ) -> Result<()> {
+        let rows = self.staged.rows;
+        let shared = shared.map(|(input, linear)| Product::new(rows, input, linear));
+        residual::add(&mut self.products, rows, residual, |products, target| experts.sum(products, shared, target))
     }
 
     fn project_logits(
@@ -296,7 +374,7 @@ impl Backend for CudaBackend {
         hidden: &Tensor,
         outputs: Range<usize>,
         norm: &Norm<Self>,
-        head: &Tensor,
+        head: &Linear<Self>,
         scratch: &mut Normed,
         logits: &mut Tensor,
     ) -> Result<()> {
@@ -304,8 +382,10 @@ impl Backend for CudaBackend {
             return Ok(());
         }
         let picked = self.staged.output_rows + (outputs.start * size_of::<u32>()) as u64;
-        self.products.rowwise.normalise(hidden, picked, outputs.len(), norm_parts(norm), scratch)?;
-        self.products.plain(of_normed(outputs.len(), scratch, head, None), logits)
+        self.products.norms.normalise(hidden, picked, outputs.len(), norm, scratch)?;
+        // cuBLASLt would want the bias in float32, like the logits.
+        self.products.plain(Product { bias: None, ..Product::of_normed(outputs.len(), scratch, head) }, logits)?;
+        head.bias.iter().try_for_each(|bias| self.products.rowwise.bias_logits(logits, outputs.len(), bias))
     }
 
     fn sample(&mut self, logits: &Tensor, outputs: Range<usize>) -> Result<()> {

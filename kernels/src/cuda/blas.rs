@@ -45,11 +45,28 @@ struct Shape {
     tokens: usize,
     outputs: usize,
     columns: usize,
-    stride: usize,
+    weight_stride: usize,
+    input_stride: usize,
     out_stride: usize,
     out_dtype: Dtype,
     biased: bool,
     update: Update,
+    heads: Option<Heads>,
+}
+
+/// One product for each head, on neighbouring columns of the input and of the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heads {
+    pub count: usize,
+    /// A head's columns in the input, of which the product reads the first `columns`.
+    pub input_step: usize,
+    pub columns: usize,
+    pub outputs: usize,
+    /// A head's rows in the weights, and the first of them that the product reads.
+    pub weight_step: usize,
+    pub first_row: usize,
+    /// The weights are stored `[in, out]`.
+    pub transposed: bool,
 }
 
 impl Shape {
@@ -76,20 +93,41 @@ fn data_type(dtype: Dtype) -> cudaDataType {
     }
 }
 
+fn repeat(layout: sys::cublasLtMatrixLayout_t, count: usize, step: usize) -> Outcome<()> {
+    use sys::cublasLtMatrixLayoutAttribute_t::{
+        CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT as COUNT, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET as STEP,
+    };
+    // SAFETY: each value has the type that its attribute takes.
+    unsafe {
+        result::set_matrix_layout_attribute(layout, COUNT, from_ref(&(count as i32)).cast(), size_of::<i32>())?;
+        result::set_matrix_layout_attribute(layout, STEP, from_ref(&(step as i64)).cast(), size_of::<i64>())
+    }
+}
+
 impl Plan {
     fn new(dtype: Dtype, shape: Shape) -> Outcome<Self> {
         let layout = |dtype, rows: usize, columns: usize, stride: usize| {
             result::create_matrix_layout(data_type(dtype), rows as u64, columns as u64, stride as i64)
         };
+        let transposed = shape.heads.is_some_and(|heads| heads.transposed);
+        let (weight_width, weight_rows) =
+            if transposed { (shape.outputs, shape.columns) } else { (shape.columns, shape.outputs) };
         let plan = Self {
             shape,
             operation: result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, data_type(Dtype::F32))?,
-            weight: layout(dtype, shape.columns, shape.outputs, shape.stride)?,
-            input: layout(dtype, shape.columns, shape.tokens, shape.stride)?,
+            weight: layout(dtype, weight_width, weight_rows, shape.weight_stride)?,
+            input: layout(dtype, shape.columns, shape.tokens, shape.input_stride)?,
             out: layout(shape.out_dtype, shape.outputs, shape.tokens, shape.out_stride)?,
             algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
         };
-        plan.set(Attribute::CUBLASLT_MATMUL_DESC_TRANSA, &TRANSPOSED)?;
+        if !transposed {
+            plan.set(Attribute::CUBLASLT_MATMUL_DESC_TRANSA, &TRANSPOSED)?;
+        }
+        if let Some(heads) = shape.heads {
+            repeat(plan.weight, heads.count, heads.weight_step * shape.weight_stride)?;
+            repeat(plan.input, heads.count, heads.input_step)?;
+            repeat(plan.out, heads.count, heads.outputs)?;
+        }
         if shape.biased {
             plan.set(Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, &sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS)?;
         }
@@ -170,12 +208,41 @@ impl Blas {
             tokens,
             outputs: weight.rows,
             columns: weight.width,
-            stride: weight.stride,
+            weight_stride: weight.stride,
+            input_stride: product.input.stride,
             out_stride: out.stride,
             out_dtype: out.dtype,
             biased: bias.is_some(),
             update,
+            heads: None,
         };
+        self.run_shape(shape, product, search, out)
+    }
+
+    pub fn run_heads(&mut self, heads: Heads, product: Product<'_>, out: &Tensor) -> Result<()> {
+        let Product { tokens, input, weight, .. } = product;
+        let (rows, width) =
+            if heads.transposed { (heads.columns, heads.outputs) } else { (heads.outputs, heads.columns) };
+        assert!(weight.width == width && heads.first_row + rows <= heads.weight_step && product.bias.is_none());
+        assert!(weight.rows == heads.count * heads.weight_step && out.width == heads.count * heads.outputs);
+        assert!(input.width == heads.count * heads.input_step && heads.columns <= heads.input_step);
+        assert!(tokens <= input.rows.min(out.rows));
+        let shape = Shape {
+            tokens,
+            outputs: heads.outputs,
+            columns: heads.columns,
+            weight_stride: weight.stride,
+            input_stride: input.stride,
+            out_stride: out.stride,
+            out_dtype: out.dtype,
+            biased: false,
+            update: Update::Replace,
+            heads: Some(heads),
+        };
+        self.run_shape(shape, product, Search::First, out)
+    }
+
+    fn run_shape(&mut self, shape: Shape, product: Product<'_>, search: Search, out: &Tensor) -> Result<()> {
         if self.plans.len() >= MAX_PLANS {
             self.plans.retain(|(_, search), _| *search == Search::Timed);
         }
@@ -213,19 +280,21 @@ impl Blas {
         Ok(plan)
     }
 
-    fn multiply(&self, plan: &Plan, Product { input, weight, bias, .. }: Product<'_>, out: Address) -> Result<()> {
+    fn multiply(&self, plan: &Plan, product: Product<'_>, out: Address) -> Result<()> {
+        let Product { input, weight, bias, scale, .. } = product;
+        let skipped = plan.shape.heads.map_or(0, |heads| heads.first_row * weight.row_bytes());
         let failure = |error| plan.shape.failure(error);
         if let Some(bias) = bias {
             plan.set(Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias.address()).map_err(failure)?;
         }
         let kept: f32 = if plan.shape.update == Update::Add { 1.0 } else { 0.0 };
-        // SAFETY: the layouts describe these tensors, whose sizes `run` checked.
+        // SAFETY: the layouts describe these tensors, whose sizes the callers checked.
         unsafe {
             sys::cublasLtMatmul(
                 self.handle,
                 plan.operation,
-                from_ref(&1f32).cast(),
-                weight.address() as *const _,
+                from_ref(&scale).cast(),
+                (weight.address() + skipped as u64) as *const _,
                 plan.weight,
                 input.address() as *const _,
                 plan.input,

@@ -23,12 +23,15 @@ macro_rules! source {
 }
 pub(super) use source;
 
-const HEADERS: [&Source; 5] = [
+const HEADERS: [&Source; 8] = [
     source!("attention.cuh"),
     source!("common.cuh"),
+    source!("experts.cuh"),
     source!("hopper.cuh"),
     source!("noise.cuh"),
+    source!("paged.cuh"),
     source!("warp_attention.cuh"),
+    source!("warp_product.cuh"),
 ];
 const DIGEST_BYTES: usize = 32;
 

@@ -57,9 +57,47 @@ impl DeviceBuffer {
         .during("copying to the device")
     }
 
+    /// Queues a copy to the start of this buffer.
+    pub fn copy_from(&self, from: &Self, offset: usize, bytes: usize) -> Result<()> {
+        let (to, from) = (self.range(0, bytes), from.range(offset, bytes));
+        // SAFETY: both ranges are inside their buffers.
+        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.device.fenced_stream()) }
+            .during("copying on the device")
+    }
+
+    /// Queues a copy of `runs` consecutive runs of `from`, to every second run of this buffer from `offset` on.
+    pub fn interleave(&self, offset: usize, from: &Self, runs: usize, run_bytes: usize) -> Result<()> {
+        let device = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: device,
+            srcHost: std::ptr::null(),
+            srcDevice: from.range(0, runs * run_bytes),
+            srcArray: std::ptr::null_mut(),
+            srcPitch: run_bytes,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: device,
+            dstHost: std::ptr::null_mut(),
+            dstDevice: self.range(offset, (2 * runs - 1) * run_bytes),
+            dstArray: std::ptr::null_mut(),
+            dstPitch: 2 * run_bytes,
+            WidthInBytes: run_bytes,
+            Height: runs,
+        };
+        // SAFETY: both ranges are inside their buffers.
+        unsafe { sys::cuMemcpy2DAsync_v2(&copy, self.device.fenced_stream()) }.during("copying on the device")
+    }
+
     /// Waits for the device, then reads from the buffer's start.
     pub fn read<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
         self.device.synchronise()?;
+        self.peek(count)
+    }
+
+    /// Reads from the buffer's start, whatever work is queued.
+    pub fn peek<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
         let (mut values, bytes) = (vec![T::zeroed(); count], count * size_of::<T>());
         // SAFETY: both ranges are valid, and the copy has ended when the call returns.
         unsafe { sys::cuMemcpyDtoH_v2(values.as_mut_ptr().cast(), self.range(0, bytes), bytes) }

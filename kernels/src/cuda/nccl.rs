@@ -1,6 +1,7 @@
 //! Groups over NCCL. Communicators do not block, so every wait has a deadline and a group can be aborted.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::rc::{Rc, Weak};
 use std::sync::{OnceLock, mpsc};
@@ -38,6 +39,8 @@ struct Api {
     all_gather: unsafe extern "C" fn(Address, Address, usize, ncclDataType_t, ncclComm_t, CUstream) -> Status,
     send: Transfer,
     receive: Transfer,
+    begin_batch: unsafe extern "C" fn() -> Status,
+    end_batch: unsafe extern "C" fn() -> Status,
 }
 
 impl Api {
@@ -59,6 +62,8 @@ impl Api {
             all_gather: symbol("ncclAllGather")?,
             send: symbol("ncclSend")?,
             receive: symbol("ncclRecv")?,
+            begin_batch: symbol("ncclGroupStart")?,
+            end_batch: symbol("ncclGroupEnd")?,
         };
         Ok(API.get_or_init(|| api))
     }
@@ -109,6 +114,13 @@ fn non_blocking_config() -> ncclConfig_t {
         nChannelsPerNetPeer: UNSET,
         nvlinkCentricSched: UNSET,
     }
+}
+
+/// The rows that go to one rank, and those that come from it.
+pub struct Swap {
+    pub rank: usize,
+    pub sent: Range<usize>,
+    pub received: Range<usize>,
 }
 
 fn data_type(tensor: &Tensor) -> ncclDataType_t {
@@ -222,6 +234,24 @@ impl Group {
         // SAFETY: both sizes were checked above.
         self.call(|api, handle, stream| unsafe {
             (api.all_gather)(part.address(), gathered.address(), count, kind, handle, stream)
+        })
+    }
+
+    /// Sends rows of `from` to each of these ranks, and receives rows of `to` from it.
+    pub(super) fn all_to_all(&self, from: &Tensor, to: &Tensor, swaps: impl Iterator<Item = Swap>) -> Result<()> {
+        let span = |tensor: &Tensor, rows: Range<usize>| {
+            (tensor.row_address(rows.start), elements(tensor, rows.end) - elements(tensor, rows.start))
+        };
+        // SAFETY: the tensors hold those rows, and the batch is ended whatever its calls return.
+        self.call(|api, handle, stream| unsafe {
+            let mut statuses = vec![(api.begin_batch)()];
+            for Swap { rank, sent, received } in swaps {
+                for (transfer, (at, count)) in [(api.send, span(from, sent)), (api.receive, span(to, received))] {
+                    statuses.push(transfer(at, count, data_type(from), rank as c_int, handle, stream));
+                }
+            }
+            let ended = (api.end_batch)();
+            statuses.into_iter().find(|status| ![SUCCESS, IN_PROGRESS].contains(status)).unwrap_or(ended)
         })
     }
 

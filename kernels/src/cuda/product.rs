@@ -3,16 +3,18 @@
 
 use std::rc::Rc;
 
+use super::CudaBackend;
 use super::blas::{Blas, Search, Update};
 use super::device::Device;
+use super::norm::{Norm, Norms};
 use super::rowwise::Rowwise;
 use super::streamed::{Ending, Streamed};
 use super::tensors::{Normed, Tensor};
 use super::tiled_gate::TiledGate;
 use super::tuning::{MAX_STREAMED_TOKENS, Tuning};
-use crate::{Dtype, Result};
+use crate::{Dtype, Gate, Linear, Result};
 
-/// `input[tokens] weightᵀ + bias`.
+/// `scale * input[tokens] weightᵀ + bias`.
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
     pub tokens: usize,
@@ -21,9 +23,18 @@ pub struct Product<'a> {
     pub normed: Option<&'a Normed>,
     pub weight: &'a Tensor,
     pub bias: Option<&'a Tensor>,
+    pub scale: f32,
 }
 
-impl Product<'_> {
+impl<'a> Product<'a> {
+    pub fn new(tokens: usize, input: &'a Tensor, linear: &'a Linear<CudaBackend>) -> Self {
+        Self { tokens, input, normed: None, weight: &linear.weight, bias: linear.bias.as_ref(), scale: linear.scale }
+    }
+
+    pub fn of_normed(tokens: usize, normed: &'a Normed, linear: &'a Linear<CudaBackend>) -> Self {
+        Self { normed: Some(normed), ..Self::new(tokens, &normed.values, linear) }
+    }
+
     /// Kernels rely on this for every address that they form.
     pub fn assert_fits(&self, outputs: usize, out: &Tensor) {
         assert!(self.input.width == self.weight.width && self.bias.is_none_or(|bias| bias.width == self.weight.rows));
@@ -31,24 +42,26 @@ impl Product<'_> {
     }
 }
 
-/// A norm's weight and epsilon, and where its result goes.
-pub type NextNorm<'a> = ((&'a Tensor, f32), &'a mut Normed);
+/// A norm, and where its result goes.
+pub type NextNorm<'a> = (&'a Norm, &'a mut Normed);
 
 pub struct Products {
     pub tuning: Tuning,
     pub rowwise: Rowwise,
+    pub norms: Norms,
     /// Whether this step has a graph's size, so that timing cuBLASLt's algorithms for it will pay.
     pub shapes_recur: bool,
     streamed: Option<Streamed>,
     tiled_gate: Option<TiledGate>,
-    blas: Blas,
+    pub blas: Blas,
 }
 
 impl Products {
-    pub fn new(device: &Rc<Device>, tuning: Tuning, hopper: bool) -> Result<Self> {
+    pub fn new(device: &Rc<Device>, tuning: Tuning, hopper: bool, tokens: usize) -> Result<Self> {
         let (rowwise, streamed) = (Rowwise::new(device), hopper.then(|| Streamed::new(device)));
         let tiled_gate = hopper.then(|| TiledGate::new(device));
-        Ok(Self { tuning, rowwise, shapes_recur: false, streamed, tiled_gate, blas: Blas::new(device)? })
+        let (norms, blas) = (Norms::new(device, tokens)?, Blas::new(device)?);
+        Ok(Self { tuning, rowwise, norms, shapes_recur: false, streamed, tiled_gate, blas })
     }
 
     /// It depends on the tokens alone, so a norm that one product leaves pending reaches one that can finish it.
@@ -74,17 +87,27 @@ impl Products {
         }
     }
 
-    pub fn gated(&mut self, product: Product<'_>, scratch: &Tensor, out: &Tensor) -> Result<()> {
-        if let Some(streamed) = self.streamed(product.tokens) {
-            return streamed.run(&self.tuning, product, Ending::Gated, out);
+    /// Never by an algorithm that was timed, which could differ between ranks, and with it the last bits.
+    pub fn reproducible(&mut self, product: Product<'_>, out: &Tensor) -> Result<()> {
+        match self.streamed(product.tokens) {
+            Some(streamed) => streamed.run(&self.tuning, product, Ending::Plain, out),
+            None => self.blas.run(product, Update::Replace, Search::First, out),
         }
-        if let Some(tiled) = self.tiled_gate.as_ref().filter(|_| self.tuning.tiled_gate && product.bias.is_none()) {
-            return tiled.run(product, out);
-        }
-        self.blas(product, Update::Replace, scratch)?;
-        self.rowwise.gate(scratch, product.tokens, out)
     }
 
+    pub fn gated(&mut self, product: Product<'_>, gate: Gate, scratch: &Tensor, out: &Tensor) -> Result<()> {
+        let unadorned = product.bias.is_none() && product.scale == 1.0;
+        match (gate, self.streamed(product.tokens), &self.tiled_gate) {
+            (Gate::Silu, Some(streamed), _) => streamed.run(&self.tuning, product, Ending::Gated, out),
+            (Gate::Silu, None, Some(tiled)) if self.tuning.tiled_gate && unadorned => tiled.run(product, out),
+            _ => {
+                self.plain(product, scratch)?;
+                self.rowwise.gate(scratch, gate, product.tokens, out)
+            }
+        }
+    }
+
+    /// `next` is a plain RMS norm.
     pub fn residual(&mut self, product: Product<'_>, hidden: &Tensor, next: Option<NextNorm<'_>>) -> Result<()> {
         match self.streamed(product.tokens) {
             // Only bfloat16 has the range to hold a hidden state that is weighted but not yet scaled.
@@ -98,6 +121,6 @@ impl Products {
     }
 
     pub fn normalise(&self, hidden: &Tensor, tokens: usize, next: Option<NextNorm<'_>>) -> Result<()> {
-        next.map_or(Ok(()), |(norm, out)| self.rowwise.normalise(hidden, 0, tokens, norm, out))
+        next.map_or(Ok(()), |(norm, out)| self.norms.normalise(hidden, 0, tokens, norm, out))
     }
 }

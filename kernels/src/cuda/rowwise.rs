@@ -6,8 +6,8 @@ use super::catalog;
 use super::device::Device;
 use super::kernel::{Launch, Module};
 use super::memory::Address;
-use super::tensors::{Normed, Tensor};
-use crate::Result;
+use super::tensors::Tensor;
+use crate::{Gate, Result};
 
 pub struct Rowwise(Module);
 
@@ -22,7 +22,7 @@ pub struct RandomRows {
 }
 
 /// One block a row. A few rows get a thread for each vector, to finish soon; many get fewer, to fill the card.
-fn row_launch(rows: usize, stride: usize) -> Launch {
+pub fn row_launch(rows: usize, stride: usize) -> Launch {
     let vectors_a_thread = if rows > 512 { 4 } else { 1 };
     Launch::new([rows, 1, 1], stride.div_ceil(8 * vectors_a_thread).next_multiple_of(32).min(512))
 }
@@ -36,54 +36,57 @@ impl Rowwise {
         &self,
         table: &Tensor,
         first_token: usize,
+        scale: f32,
         inputs: [Address; 2],
         rows: usize,
         out: &Tensor,
     ) -> Result<()> {
         #[repr(C)]
-        struct Arguments([Address; 4], [u32; 3]);
+        struct Arguments([Address; 4], [u32; 3], f32);
         assert!(table.width == out.width && rows <= out.rows);
         let [tokens, last_chosen] = inputs;
         let arguments = Arguments(
             [table.address(), tokens, last_chosen, out.address()],
             [first_token, table.rows, out.stride].map(|size| size as u32),
+            scale,
         );
         // SAFETY: the layout is `EmbedArguments`, and the sizes were checked above.
         unsafe { self.0.launch(c"embed", row_launch(rows, out.stride), &arguments) }
     }
 
-    /// `picked` lists the rows of `hidden` to read; null reads the first ones.
-    pub fn normalise(
-        &self,
-        hidden: &Tensor,
-        picked: Address,
-        rows: usize,
-        (weight, epsilon): (&Tensor, f32),
-        out: &mut Normed,
-    ) -> Result<()> {
+    pub fn gate(&self, gate_and_up: &Tensor, gate: Gate, rows: usize, out: &Tensor) -> Result<()> {
         #[repr(C)]
-        struct Arguments([Address; 4], [u32; 2], f32);
-        assert!(hidden.width == weight.width && hidden.width == out.values.width && rows <= out.values.rows);
-        out.pending = None;
-        let arguments = Arguments(
-            [hidden.address(), picked, weight.address(), out.values.address()],
-            [hidden.width as u32, hidden.stride as u32],
-            epsilon,
-        );
-        // SAFETY: the layout is `NormArguments`, and the sizes were checked above.
-        unsafe { self.0.launch(c"normalise", row_launch(rows, hidden.stride), &arguments) }
-    }
-
-    pub fn gate(&self, gate_and_up: &Tensor, rows: usize, out: &Tensor) -> Result<()> {
-        #[repr(C)]
-        struct Arguments([Address; 2], [u32; 3]);
+        struct Arguments([Address; 2], [u32; 4], f32);
+        let (clamped_gelu, limit) = match gate {
+            Gate::Silu => (0, 0.0),
+            Gate::ClampedGelu { limit } => (1, limit),
+        };
         assert!(gate_and_up.width == 2 * out.width && rows <= out.rows.min(gate_and_up.rows));
         let arguments = Arguments(
             [gate_and_up.address(), out.address()],
-            [out.width, gate_and_up.stride, out.stride].map(|size| size as u32),
+            [out.width, gate_and_up.stride, out.stride, clamped_gelu].map(|size| size as u32),
+            limit,
         );
         // SAFETY: the layout is `GateArguments`, and the sizes were checked above.
         unsafe { self.0.launch(c"gate", Launch::new([rows, out.width.div_ceil(8 * 256), 1], 256), &arguments) }
+    }
+
+    pub fn clamp(&self, values: &Tensor, rows: usize, limit: f32) -> Result<()> {
+        #[repr(C)]
+        struct Arguments(Address, u32, f32);
+        assert!(rows <= values.rows);
+        let arguments = Arguments(values.address(), values.stride as u32, limit);
+        // SAFETY: the layout is `ClampArguments`, and the size was checked above.
+        unsafe { self.0.launch(c"clamp", row_launch(rows, values.stride), &arguments) }
+    }
+
+    pub fn bias_logits(&self, logits: &Tensor, rows: usize, bias: &Tensor) -> Result<()> {
+        #[repr(C)]
+        struct Arguments([Address; 2], [u32; 2]);
+        assert!(rows <= logits.rows && bias.width <= logits.width);
+        let arguments = Arguments([logits.address(), bias.address()], [bias.width as u32, logits.stride as u32]);
+        // SAFETY: the layout is `BiasArguments`, and the sizes were checked above.
+        unsafe { self.0.launch(c"bias_logits", Launch::new([rows, bias.width.div_ceil(512), 1], 512), &arguments) }
     }
 
     /// `gathered` holds `rows` rows shaped like `part`'s from each rank in turn.
@@ -103,7 +106,7 @@ impl Rowwise {
         #[repr(C)]
         struct Arguments([u64; 4], [u32; 2], f32);
         assert!(part.first_row + part.rows <= matrix.rows);
-        let start = matrix.address() + (part.first_row * matrix.row_bytes()) as u64;
+        let start = matrix.row_address(part.first_row);
         let arguments = Arguments(
             [start, part.seed, part.first_index, part.index_stride as u64],
             [matrix.width as u32, matrix.stride as u32],

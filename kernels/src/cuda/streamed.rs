@@ -44,6 +44,7 @@ struct Arguments {
     square_stride: u32,
     handover: Handover,
     epsilon: f32,
+    scale: f32,
 }
 
 pub struct Streamed {
@@ -67,7 +68,7 @@ impl Streamed {
     }
 
     pub fn run(&self, tuning: &Tuning, product: Product<'_>, ending: Ending<'_>, out: &Tensor) -> Result<()> {
-        let Product { tokens, input, normed, weight, bias } = product;
+        let Product { tokens, input, normed, weight, bias, scale } = product;
         let StreamPlan { tile_tokens, tile_rows, split, ring_kib, window_kib, handover } =
             tuning.plan(self.multiprocessors, tokens, weight.rows, weight.width);
         let tile =
@@ -105,13 +106,14 @@ impl Streamed {
             input_parts: pending.map_or(0, |(_, scale)| scale.parts as u32),
             square_stride: MAX_STREAMED_TOKENS as u32,
             epsilon: pending.map_or(0.0, |(_, scale)| scale.epsilon),
+            scale,
         };
-        if let Ending::Residual(Some(((norm_weight, epsilon), next))) = ending {
-            assert!(norm_weight.width == outputs && next.values.stride == out.stride && tokens <= next.values.rows);
-            arguments.next_weight = norm_weight.address();
+        if let Ending::Residual(Some((norm, next))) = ending {
+            assert!(norm.weight.width == outputs && next.values.stride == out.stride && tokens <= next.values.rows);
+            arguments.next_weight = norm.weight.address();
             arguments.next_normed = next.values.address();
             arguments.next_squares = next.squares.address;
-            next.pending = Some(PendingScale { parts: tiles, epsilon });
+            next.pending = Some(PendingScale { parts: tiles, epsilon: norm.epsilon });
         }
         let launch = Launch::new([split, tiles, tokens.div_ceil(tile_tokens)], 2 * tile_rows + 96)
             .shared((stages * stage_bytes).max(sum_bytes) + ALIGNMENT_SLACK)

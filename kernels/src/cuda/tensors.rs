@@ -1,5 +1,6 @@
 //! Row-major buffers on the device.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use half::{bf16, f16};
@@ -43,8 +44,19 @@ impl Tensor {
         self.buffer.address
     }
 
+    pub(super) fn row_address(&self, row: usize) -> Address {
+        assert!(row < self.rows);
+        self.address() + (row * self.row_bytes()) as u64
+    }
+
     pub(super) fn row_bytes(&self) -> usize {
         self.stride * self.dtype.bytes()
+    }
+
+    /// Fills the first rows from these of an equally wide tensor.
+    pub(super) fn copy_rows(&self, from: &Self, rows: Range<usize>) -> Result<()> {
+        assert_eq!(self.row_bytes(), from.row_bytes());
+        self.buffer.copy_from(&from.buffer, rows.start * self.row_bytes(), rows.len() * self.row_bytes())
     }
 
     /// Fills the first rows from dense values.

@@ -45,7 +45,7 @@ impl TiledGate {
         self.alone.load().and(self.paired.load()).map(drop)
     }
 
-    /// The product has no bias, and its input is fully normalised.
+    /// The product has no bias or scale, and its input is fully normalised.
     pub fn run(&self, product: Product<'_>, out: &Tensor) -> Result<()> {
         let (Product { tokens, input, weight, .. }, outputs) = (product, product.weight.rows / 2);
         product.assert_fits(outputs, out);

@@ -40,6 +40,8 @@ pub struct Tuning {
     pub tiled_gate: bool,
     /// Off, cuBLASLt's first suggestion is taken.
     pub timed_algorithms: bool,
+    /// The narrowest tiles are taken that hold this many times an expert's mean share of the tokens.
+    pub expert_tile_room: f32,
     /// Overrides by a matrix's rows and columns.
     pub plans: HashMap<(usize, usize), StreamPlan>,
 }
@@ -51,6 +53,7 @@ impl Default for Tuning {
             streamed_tokens: MAX_STREAMED_TOKENS,
             tiled_gate: true,
             timed_algorithms: true,
+            expert_tile_room: 3.0,
             plans: HashMap::new(),
         }
     }

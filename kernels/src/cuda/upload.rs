@@ -1,4 +1,4 @@
-//! Moves stored weights to the device. All cores fill one pinned buffer while the other is being copied.
+//! Moves weights to the device. All cores fill one pinned buffer while the other is being copied.
 
 use std::rc::Rc;
 
@@ -6,22 +6,44 @@ use rayon::prelude::*;
 
 use super::device::{Device, Event};
 use super::memory::HostBuffer;
+use super::rowwise::{RandomRows, Rowwise};
 use super::tensors::{Tensor, narrow_into};
-use crate::{Error, Result, StoredBlock};
+use crate::{Error, Result, StoredBlock, WeightBlock};
 
 const BUFFER_BYTES: usize = 32 << 20;
 
 pub struct Uploader {
-    buffers: [(HostBuffer, Event); 2],
+    device: Rc<Device>,
+    /// Made for the first stored block, and kept, since experts also move while the model serves.
+    buffers: Vec<(HostBuffer, Event)>,
 }
 
 impl Uploader {
-    pub fn new(device: &Rc<Device>) -> Result<Self> {
-        let buffer = || Ok((HostBuffer::new(device, BUFFER_BYTES)?, Event::new(device)?));
-        Ok(Self { buffers: [buffer()?, buffer()?] })
+    pub fn new(device: &Rc<Device>) -> Self {
+        Self { device: device.clone(), buffers: Vec::new() }
     }
 
-    pub fn copy(&mut self, block: &StoredBlock<'_>, matrix: &Tensor, first_row: usize) -> Result<()> {
+    pub fn fill(
+        &mut self,
+        rowwise: &Rowwise,
+        block: &WeightBlock<'_>,
+        matrix: &Tensor,
+        first_row: usize,
+    ) -> Result<()> {
+        match *block {
+            WeightBlock::Stored(stored) => self.copy(&stored, matrix, first_row),
+            WeightBlock::Random { rows: 0, .. } => Ok(()),
+            WeightBlock::Random { rows, seed, std, first_index, row_stride } => {
+                let part = RandomRows { first_row, rows, seed, deviation: std, first_index, index_stride: row_stride };
+                rowwise.fill_random(matrix, part)
+            }
+        }
+    }
+
+    fn copy(&mut self, block: &StoredBlock<'_>, matrix: &Tensor, first_row: usize) -> Result<()> {
+        while self.buffers.len() < 2 {
+            self.buffers.push((HostBuffer::new(&self.device, BUFFER_BYTES)?, Event::new(&self.device)?));
+        }
         let (dtype, width, row_bytes) = (matrix.dtype, matrix.width, matrix.row_bytes());
         if row_bytes > BUFFER_BYTES {
             return Err(Error::Unsupported(format!("a matrix of {width} columns is too wide for CUDA")));

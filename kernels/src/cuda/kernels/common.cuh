@@ -48,8 +48,18 @@ struct alignas(2 * N) Packed {
     for (int i = 0; i < N / 2; ++i) packed.pairs[i] = pack(values[2 * i], values[2 * i + 1]);
     *reinterpret_cast<Packed*>(to) = packed;
   }
+
+  // Stores change(value, index) of each value.
+  template <class Change>
+  DEVICE void store_each(element* to, Change change) const {
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = change((*this)[i], i);
+    store(to, values);
+  }
 };
 
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return __fdividef(x, 1.0f + __expf(-x)); }
 
 DEVICE float exp2_fast(float x) {
@@ -87,6 +97,8 @@ DEVICE T block_reduce(T value, Op op, T identity) {
   __syncthreads();
   return warp_reduce(lane < blockDim.x / 32 ? of_warp[lane] : identity, op);
 }
+
+DEVICE void sync_threads(u32 name, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 

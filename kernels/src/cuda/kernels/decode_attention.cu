@@ -9,25 +9,6 @@ constexpr int OWN_HEADS = (RUN_HEADS + WARPS - 1) / WARPS;
 constexpr int PARTIAL = PADDED + 4;
 static_assert(16 * PARTIAL * 4 <= STAGES * PAGE_BYTES, "a warp's results reuse its buffers");
 
-struct Merged {
-  float4 out = {0, 0, 0, 0};
-  float peak = -INFINITE, total = 0.0f;
-
-  DEVICE void add(float4 other, float2 peak_and_total) {
-    const float raised = fmaxf(peak, peak_and_total.x), shift = raised == -INFINITE ? 0.0f : raised;
-    const float old = exp2_fast(peak - shift), added = exp2_fast(peak_and_total.x - shift);
-    out = make_float4(out.x * old + other.x * added, out.y * old + other.y * added, out.z * old + other.z * added,
-                      out.w * old + other.w * added);
-    total = total * old + peak_and_total.y * added;
-    peak = raised;
-  }
-
-  DEVICE void write(element* to) const {
-    const float inverse = __fdividef(1.0f, total);
-    Packed<4>::store(to, {out.x * inverse, out.y * inverse, out.z * inverse, out.w * inverse});
-  }
-};
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const Arguments a) {
   extern __shared__ __align__(16) char buffers[];
   __shared__ __align__(16) char queries[TILE_BYTES];
@@ -80,13 +61,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
 #pragma unroll
   for (int i = 0; i < OWN_HEADS; ++i) {
     if (warp + i * WARPS >= heads) break;
-    query[i].normalise_and_rotate(a.query_norm, a.query_epsilon, angles);
+    query[i].normalise_and_rotate(a.query_norm, a.query_epsilon, angles, angles.query_factor);
     query[i].store_in_tile(queries, warp + i * WARPS);
   }
   __syncthreads();
 
   WarpAttention attention;
-  const int positions[2] = {item.position, item.position};
+  const QueryRows rows{{item.position, item.position}, {first_head + lane / 4, first_head + lane / 4 + 8}};
   for (int page = first, stage = 0; page < end; page += WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     const u32 coming = page_id(page + STAGES * WARPS);
     // Any sooner, the next kernel would take memory bandwidth and room that this one needs.
@@ -105,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
       }
       __syncwarp();
     }
-    attention.attend<1>(a, shared_address(queries), shared_address(buffer), page * PAGE_TOKENS, positions);
+    attention.attend<1>(a, shared_address(queries), shared_address(buffer), page * PAGE_TOKENS, rows);
     __syncwarp();
     fetch(page + STAGES * WARPS, coming, stage);
   }

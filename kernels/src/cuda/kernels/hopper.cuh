@@ -31,7 +31,6 @@ struct Barrier {
 // Makes ordinary writes to shared memory visible to bulk copies and warpgroup products.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void sync_threads(u32 name, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 DEVICE void signal_threads(u32 name, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
 // Swizzled tiles must start on a multiple of 1,024 bytes; launches add that much slack.
@@ -112,14 +111,12 @@ DEVICE void pin(float (&registers)[N]) {
 #define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_64 NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_128 NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NAMES_48 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_64 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_80 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_96 NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_112 NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_128 NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define VALUES_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define VALUES_8(i) VALUES_4(i), VALUES_4(i + 4)
 #define VALUES_16(i) VALUES_8(i), VALUES_8(i + 8)
@@ -136,6 +133,18 @@ DEVICE void pin(float (&registers)[N]) {
                  : VALUES_##COUNT(0) : "l"(a), "l"(b), "r"(u32(accumulate)));            \
   }
 
+// The same into the first N columns of d[64, 256], so that one set of registers serves every N.
+template <int N>
+DEVICE void partial_product(float (&d)[128], u64 a, u64 b, bool accumulate);
+
+#define PARTIAL_PRODUCT(N, COUNT)                                                        \
+  template <>                                                                            \
+  DEVICE void partial_product<N>(float (&d)[128], u64 a, u64 b, bool accumulate) {       \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0; " WGMMA(N)                 \
+                 " {" NAMES_##COUNT "}, %128, %129, add, 1, 1, 0, 0; }"                  \
+                 : VALUES_128(0) : "l"(a), "l"(b), "r"(u32(accumulate)));                \
+  }
+
 // d[64, N] += a[64, 16] b[16, N], with a in registers.
 #define REGISTER_PRODUCT(N, COUNT, OPERANDS)                                             \
   DEVICE void product(float (&d)[COUNT], const u32* a, u64 b) {                          \
@@ -149,5 +158,13 @@ SHARED_PRODUCT(32, 16, "%16, %17", "%18")
 SHARED_PRODUCT(64, 32, "%32, %33", "%34")
 SHARED_PRODUCT(128, 64, "%64, %65", "%66")
 SHARED_PRODUCT(256, 128, "%128, %129", "%130")
+PARTIAL_PRODUCT(32, 16)
+PARTIAL_PRODUCT(64, 32)
+PARTIAL_PRODUCT(96, 48)
+PARTIAL_PRODUCT(128, 64)
+PARTIAL_PRODUCT(160, 80)
+PARTIAL_PRODUCT(192, 96)
+PARTIAL_PRODUCT(224, 112)
+PARTIAL_PRODUCT(256, 128)
 REGISTER_PRODUCT(64, 32, "{%32, %33, %34, %35}, %36")
 REGISTER_PRODUCT(128, 64, "{%64, %65, %66, %67}, %68")

@@ -24,14 +24,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) prompt_attention(const Arg
   fetch(lowest, 0);
 
   const int warp = threadIdx.x / 32, warp_position = tile.position + warp * 16;
-  const int positions[2] = {warp_position + int(threadIdx.x % 32 / 4), warp_position + int(threadIdx.x % 32 / 4) + 8};
+  const int position = warp_position + threadIdx.x % 32 / 4, head = blockIdx.x;
+  const QueryRows rows{{position, position + 8}, {head, head}};
   WarpAttention attention;
   for (int first = lowest, stage = 0; first <= newest; first += STAGE_PAGES, stage ^= 1) {
     await_copies<0>();
     __syncthreads();
     if (first + STAGE_PAGES <= newest) fetch(first + STAGE_PAGES, stage ^ 1);
     if (warp * 16 < tile.rows && first * PAGE_TOKENS < warp_position + 16)
-      attention.attend<STAGE_PAGES>(a, queries + warp * TILE_BYTES, stages + stage * STAGE_BYTES, first * PAGE_TOKENS, positions);
+      attention.attend<STAGE_PAGES>(a, queries + warp * TILE_BYTES, stages + stage * STAGE_BYTES, first * PAGE_TOKENS, rows);
   }
-  attention.softmax.write(a, tile, blockIdx.x, attention.out);
+  write_rows(a, tile, head, attention.softmax, attention.out);
 }

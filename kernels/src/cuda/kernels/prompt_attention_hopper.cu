@@ -63,7 +63,8 @@ DEVICE void copy_blocks(const Arguments& a, const Shared& shared, const Task& ta
 
 DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, int used, u32 queries, int group) {
   const int position = task.tile.position + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const int positions[2] = {position, position + 8}, first_position = task.tile.position + group * 64, end = used + task.blocks;
+  const QueryRows rows{{position, position + 8}, {task.head, task.head}};
+  const int first_position = task.tile.position + group * 64, end = used + task.blocks;
   const u64 query_tile = tile_descriptor(queries + group * 4 * TILE_BYTES, GROUP_STRIDE);
   float scores[KEYS / 2], out[PADDED / 2] = {};
   u32 weights[KEYS / 4];
@@ -93,8 +94,8 @@ DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, i
     pin(scores);
     shared.key_ring.release(block);
     const int first_key = task.lowest * PAGE_TOKENS + (block - used) * KEYS;
-    if (first_key + KEYS - 1 > first_position || first_key < first_visible(a, first_position + 63))
-      mask(scores, first_key, positions, a.window);
+    if (REACH == SPARSE_BLOCKS || first_key + KEYS - 1 > first_position || first_key < first_visible(a, first_position + 63))
+      mask(a, scores, first_key, rows);
     softmax.absorb(scores, a.scale_log2);
     // Waiting here also stops the assembler from hoisting the wait for the output above the softmax.
     if (block + 1 < end) shared.key_ring.await(block + 1);
@@ -126,7 +127,7 @@ DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, i
   await_products<0>();
   pin(out);
   shared.value_ring.release(end - 1);
-  softmax.write(a, task.tile, task.head, out);
+  write_rows(a, task.tile, task.head, softmax, out);
 }
 
 extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) prompt_attention(const Arguments a) {

@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) prompt_store(const Argu
     for (int i = 0; i < AT_ONCE; ++i) {
       const int head = first + i * WARPS;
       if (head < QUERY_HEADS) {
-        heads[i].normalise_and_rotate(a.query_norm, a.query_epsilon, angles);
+        heads[i].normalise_and_rotate(a.query_norm, a.query_epsilon, angles, angles.query_factor);
         heads[i].store([&](int index) { return qkv + head * HEAD_SIZE + index; });
       } else if (head < QUERY_HEADS + KV_HEADS) {
         heads[i].normalise_and_rotate(a.key_norm, a.key_epsilon, angles);

@@ -8,6 +8,7 @@ struct EmbedArguments {
   const u32* last_chosen;
   element* hidden;
   u32 first_token, table_rows, stride;
+  float scale;
 };
 
 extern "C" __global__ void embed(const EmbedArguments a) {
@@ -15,42 +16,9 @@ extern "C" __global__ void embed(const EmbedArguments a) {
   const int input = a.tokens[blockIdx.x];
   await_inputs();
   const u32 row = (input < 0 ? a.last_chosen[-1 - input] : u32(input)) - a.first_token;
-  const uint4* from = reinterpret_cast<const uint4*>(a.table + u64(row) * a.stride);
-  uint4* to = reinterpret_cast<uint4*>(a.hidden + u64(blockIdx.x) * a.stride);
-  for (u32 i = threadIdx.x; i < a.stride / 8; i += blockDim.x)
-    to[i] = row < a.table_rows ? from[i] : make_uint4(0, 0, 0, 0);
-}
-
-struct NormArguments {
-  const element* hidden;
-  const u32* rows;  // which row each block reads; null for its own
-  const element* weight;
-  element* out;
-  u32 width, stride;
-  float epsilon;
-};
-
-extern "C" __global__ void normalise(const NormArguments a) {
-  let_next_kernel_start();
-  const element* from = a.hidden + u64(a.rows ? a.rows[blockIdx.x] : blockIdx.x) * a.stride;
-  const u32 first = threadIdx.x * 8, step = blockDim.x * 8;
-  for (u32 i = first; i < a.stride; i += step) asm volatile("prefetch.global.L1 [%0];" ::"l"(a.weight + i));
-  await_inputs();
-  float squares = 0.0f;
-#pragma unroll 4
-  for (u32 i = first; i < a.stride; i += step) {
-    const auto x = Packed<8>::load(from + i);
-#pragma unroll
-    for (int j = 0; j < 8; ++j) squares += x[j] * x[j];
-  }
-  const float scale = rsqrtf(block_reduce(squares, Sum(), 0.0f) / a.width + a.epsilon);
-#pragma unroll 4
-  for (u32 i = first; i < a.stride; i += step) {
-    const auto x = Packed<8>::load(from + i), weight = Packed<8>::load(a.weight + i);
-    float y[8];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) y[j] = x[j] * scale * weight[j];
-    Packed<8>::store(a.out + u64(blockIdx.x) * a.stride + i, y);
+  for (u32 i = threadIdx.x * 8; i < a.stride; i += blockDim.x * 8) {
+    const auto x = row < a.table_rows ? Packed<8>::load(a.table + u64(row) * a.stride + i) : Packed<8>{};
+    x.store_each(a.hidden + u64(blockIdx.x) * a.stride + i, [&](float value, int) { return value * a.scale; });
   }
 }
 
@@ -58,7 +26,15 @@ struct GateArguments {
   const element* gate_and_up;
   element* out;
   u32 width, in_stride, out_stride;
+  u32 clamped_gelu;
+  float limit;
 };
+
+DEVICE float gated(const GateArguments& a, float gate, float up) {
+  if (!a.clamped_gelu) return silu(gate) * up;
+  gate = fminf(gate, a.limit);
+  return gate * sigmoid(1.702f * gate) * (fminf(fmaxf(up, -a.limit), a.limit) + 1.0f);
+}
 
 // blockIdx.y picks a run of 8 * blockDim.x columns.
 extern "C" __global__ void gate(const GateArguments a) {
@@ -71,12 +47,39 @@ extern "C" __global__ void gate(const GateArguments a) {
   if (a.width % 8 == 0) {
     const auto gate = Packed<8>::load(from), up = Packed<8>::load(from + a.width);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) y[j] = silu(gate[j]) * up[j];
+    for (int j = 0; j < 8; ++j) y[j] = gated(a, gate[j], up[j]);
   } else {
 #pragma unroll
-    for (int j = 0; j < 8; ++j) y[j] = column + j < a.width ? silu(widen(from[j])) * widen(from[a.width + j]) : 0.0f;
+    for (int j = 0; j < 8; ++j) y[j] = column + j < a.width ? gated(a, widen(from[j]), widen(from[a.width + j])) : 0.0f;
   }
   Packed<8>::store(a.out + u64(blockIdx.x) * a.out_stride + column, y);
+}
+
+struct ClampArguments {
+  element* values;
+  u32 stride;
+  float limit;
+};
+
+extern "C" __global__ void clamp(const ClampArguments a) {
+  let_next_kernel_start();
+  await_inputs();
+  element* row = a.values + u64(blockIdx.x) * a.stride;
+  for (u32 i = threadIdx.x * 8; i < a.stride; i += blockDim.x * 8)
+    Packed<8>::load(row + i).store_each(row + i, [&](float x, int) { return fminf(fmaxf(x, -a.limit), a.limit); });
+}
+
+struct BiasArguments {
+  float* logits;
+  const element* bias;
+  u32 width, stride;
+};
+
+extern "C" __global__ void bias_logits(const BiasArguments a) {
+  let_next_kernel_start();
+  await_inputs();
+  const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
+  if (column < a.width) a.logits[u64(blockIdx.x) * a.stride + column] += widen(a.bias[column]);
 }
 
 struct JoinArguments {

@@ -28,7 +28,7 @@ struct Arguments {
   u32 tokens, outputs, columns, out_stride;
   u32 stages, window, input_parts, square_stride;
   Handover handover;
-  float epsilon;
+  float epsilon, scale;
 };
 
 struct Ring {
@@ -126,7 +126,7 @@ DEVICE void find_scales(const Arguments& a, float* scales, u32 tokens) {
 #pragma unroll
       for (u32 i = 0; i < AT_ONCE; ++i) squares += loaded[i];
     }
-    scales[token] = a.input_squares ? rsqrtf(squares / a.columns + a.epsilon) : 1.0f;
+    scales[token] = a.scale * (a.input_squares ? rsqrtf(squares / a.columns + a.epsilon) : 1.0f);
   }
 }
 

@@ -1,0 +1,87 @@
+// What all paged attention shares: the division of a batch, a page's layout, and the online softmax. The file that
+// includes it defines PADDED, the elements in a token's row.
+//
+// A tile of 16 tokens is stored already swizzled (see `tile_offset`), so a plain linear copy gives shared memory that
+// `ldmatrix` and `wgmma` read without conflicts.
+#pragma once
+#include "warp_product.cuh"
+
+constexpr int PAGE_TOKENS = 16, TILE_BYTES = PAGE_TOKENS * PADDED * 2;
+constexpr int PROMPT_ROWS = 128;
+
+// One share of one decoding sequence's pages. A negative position is padding.
+struct alignas(16) DecodeItem {
+  int row, position, first_page;
+  u16 share, shares;
+};
+
+// Up to PROMPT_ROWS consecutive tokens of one sequence.
+struct alignas(16) PromptTile {
+  int row, rows, position, first_page;
+};
+
+// Where elements 8 * chunk .. 8 * chunk + 8 of a row lie, in bytes.
+DEVICE u32 tile_offset(u32 row, u32 chunk) {
+  return row / 8 * (PADDED * 16) + chunk / 8 * 1024 + row % 8 * 128 + (chunk ^ row) % 8 * 16;
+}
+
+// A masked value is multiplied by zero, so an overflow left in a page would reach the page's next owner.
+DEVICE float finite(float x) { return fminf(fmaxf(x, -LARGEST_ELEMENT), LARGEST_ELEMENT); }
+
+// For 16 query rows a warp, in the tensor cores' accumulator layout: value i of a lane is in row
+// lane / 4 + 8 * half_of(i) and column column_of(i).
+DEVICE int half_of(int i) { return i / 2 % 2; }
+DEVICE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+struct Softmax {
+  float peak[2] = {-INFINITE, -INFINITE};  // already scaled, in base 2
+  float total[2] = {};                     // this lane's share
+  float decay[2];
+
+  // Turns scores into weights.
+  template <int N>
+  DEVICE void absorb(float (&scores)[N], float scale_log2) {
+    float highest[2] = {-INFINITE, -INFINITE}, shift[2];
+#pragma unroll
+    for (int i = 0; i < N; ++i) highest[half_of(i)] = fmaxf(highest[half_of(i)], scores[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float raised = fmaxf(peak[half], warp_reduce<4>(highest[half], Max()) * scale_log2);
+      shift[half] = raised == -INFINITE ? 0.0f : raised;
+      decay[half] = exp2_fast(peak[half] - shift[half]);
+      peak[half] = raised;
+      total[half] *= decay[half];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = exp2_fast(scores[i] * scale_log2 - shift[half_of(i)]);
+      total[half_of(i)] += scores[i];
+    }
+  }
+
+  template <int N>
+  DEVICE void rescale(float (&out)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) out[i] *= decay[half_of(i)];
+  }
+};
+
+// Joins the partial results of a sequence's shares, four columns at a time.
+struct Merged {
+  float4 out = {0, 0, 0, 0};
+  float peak = -INFINITE, total = 0.0f;
+
+  DEVICE void add(float4 other, float2 peak_and_total) {
+    const float raised = fmaxf(peak, peak_and_total.x), shift = raised == -INFINITE ? 0.0f : raised;
+    const float old = exp2_fast(peak - shift), added = exp2_fast(peak_and_total.x - shift);
+    out = make_float4(out.x * old + other.x * added, out.y * old + other.y * added, out.z * old + other.z * added,
+                      out.w * old + other.w * added);
+    total = total * old + peak_and_total.y * added;
+    peak = raised;
+  }
+
+  DEVICE void write(element* to) const {
+    const float inverse = __fdividef(1.0f, total);
+    Packed<4>::store(to, {out.x * inverse, out.y * inverse, out.z * inverse, out.w * inverse});
+  }
+};

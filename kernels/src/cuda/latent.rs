@@ -1,0 +1,148 @@
+//! Launches `latent_attention.cu`, between the two halves of the expansion.
+
+use std::rc::Rc;
+
+use super::CudaBackend;
+use super::attention::{KvPool, Rope, StagedWork};
+use super::blas::{Blas, Heads};
+use super::catalog::{self, PROMPT_ROWS};
+use super::device::Device;
+use super::kernel::{Launch, Module};
+use super::memory::{Address, DeviceBuffer};
+use super::product::Product;
+use super::tensors::Tensor;
+use crate::{Error, Expansion, LatentShape, PAGE_TOKENS, Result};
+
+const STAGES: usize = 4;
+const PROMPT_TEAMS: usize = 4;
+const TEAM_THREADS: usize = 128;
+/// Beyond these, a block's pages would not fit in every card's shared memory.
+const LARGEST_LATENT: usize = 512;
+const LARGEST_ROPE: usize = 128;
+
+/// What one layer's attention reads and writes.
+pub struct Operands<'a> {
+    pub rows: usize,
+    pub rope: &'a Rope,
+    pub expansion: &'a Expansion<CudaBackend>,
+    pub queries: &'a Tensor,
+    pub compressed: &'a Tensor,
+    pub pool: &'a KvPool,
+    pub out: &'a Tensor,
+}
+
+#[repr(C)]
+struct Arguments {
+    queries: Address,
+    compressed: Address,
+    absorbed: Address,
+    pool: Address,
+    rope: Address,
+    norm: Address,
+    pages: Address,
+    items: Address,
+    tiles: Address,
+    partials: Address,
+    scale_log2: f32,
+    epsilon: f32,
+}
+
+pub struct LatentAttention {
+    shape: LatentShape,
+    module: Module,
+    absorbed: Tensor,
+    partials: DeviceBuffer,
+    busy_items: usize,
+}
+
+pub fn blocks_an_item(shape: &LatentShape) -> usize {
+    shape.heads.div_ceil(16 * catalog::latent_teams(shape))
+}
+
+impl LatentAttention {
+    pub(super) fn new(device: &Rc<Device>, shape: LatentShape, tokens: usize, busy_items: usize) -> Result<Self> {
+        let LatentShape { heads, latent_size, rope_size, key_size, value_size, .. } = shape;
+        let sizes = [latent_size, rope_size, key_size, value_size];
+        if latent_size > LARGEST_LATENT || rope_size > LARGEST_ROPE || sizes.iter().any(|size| size % 8 != 0) {
+            return Err(Error::Unsupported(format!(
+                "latent attention with latent, rope, key and value sizes {sizes:?} cannot run on CUDA, which takes \
+                 multiples of 8, a latent up to {LARGEST_LATENT} and a rope key up to {LARGEST_ROPE}; use the CPU"
+            )));
+        }
+        Ok(Self {
+            shape,
+            module: Module::new(device, catalog::latent_attention(device.dtype, &shape)),
+            absorbed: Tensor::zeroed(device, device.dtype, tokens, heads * latent_size)?,
+            partials: DeviceBuffer::zeroed(device, busy_items * heads * (latent_size + 4) * size_of::<f32>())?,
+            busy_items,
+        })
+    }
+
+    pub(super) fn page_bytes(&self) -> usize {
+        PAGE_TOKENS * (self.shape.latent_size.next_multiple_of(64) + self.shape.rope_size.next_multiple_of(64)) * 2
+    }
+
+    pub(super) fn attend(&self, blas: &mut Blas, work: &StagedWork, operands: Operands<'_>) -> Result<()> {
+        let LatentShape { heads, latent_size, rope_size, key_size, value_size, .. } = self.shape;
+        let Operands { rows, expansion, queries, out, .. } = operands;
+        let product =
+            |input| Product { tokens: rows, input, normed: None, weight: &expansion.weight, bias: None, scale: 1.0 };
+        let keys = Heads {
+            count: heads,
+            input_step: key_size + rope_size,
+            columns: key_size,
+            outputs: latent_size,
+            weight_step: key_size + value_size,
+            first_row: 0,
+            transposed: true,
+        };
+        let values = Heads {
+            input_step: latent_size,
+            columns: latent_size,
+            outputs: value_size,
+            first_row: key_size,
+            transposed: false,
+            ..keys
+        };
+        blas.run_heads(keys, product(queries), &self.absorbed)?;
+        self.attend_absorbed(work, &operands)?;
+        blas.run_heads(values, product(&self.absorbed), out)
+    }
+
+    fn attend_absorbed(&self, work: &StagedWork, operands: &Operands<'_>) -> Result<()> {
+        let LatentShape { heads, latent_size, rope_size, scale, .. } = self.shape;
+        let norm = &operands.expansion.norm;
+        assert!(operands.compressed.width == latent_size + rope_size && norm.weight.width == latent_size);
+        let arguments = Arguments {
+            queries: operands.queries.address(),
+            compressed: operands.compressed.address(),
+            absorbed: self.absorbed.address(),
+            pool: operands.pool.0.address,
+            rope: operands.rope.0.address,
+            norm: norm.weight.address(),
+            pages: work.pages,
+            items: work.items,
+            tiles: work.tiles,
+            partials: self.partials.address,
+            scale_log2: scale * std::f32::consts::LOG2_E,
+            epsilon: norm.epsilon,
+        };
+        // SAFETY: every kernel here takes `Arguments`; the widths were checked above and by the first product.
+        let launch = |name, launch| unsafe { self.module.launch(name, launch, &arguments) };
+        let teams = |grid, teams| Launch::new(grid, teams * TEAM_THREADS).shared(STAGES * self.page_bytes());
+        let (items, tiles) = (work.item_count, work.tile_count);
+        if items > 0 {
+            launch(c"store_decoded", Launch::new([items, 1, 1], 512))?;
+            launch(
+                c"attend_decoded",
+                teams([blocks_an_item(&self.shape), items, 1], catalog::latent_teams(&self.shape)),
+            )?;
+            launch(c"merge_shares", Launch::new([heads, items.min(self.busy_items), 1], 128))?;
+        }
+        if tiles > 0 {
+            launch(c"store_prompt", Launch::new([PROMPT_ROWS, tiles, 1], 256))?;
+            launch(c"attend_prompt", teams([heads.div_ceil(PROMPT_TEAMS), PROMPT_ROWS / 16, tiles], PROMPT_TEAMS))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! Launches the kernels of `norm.cu`.
+
+use std::rc::Rc;
+
+use super::blas::Update;
+use super::device::Device;
+use super::kernel::{Launch, Module};
+use super::memory::Address;
+use super::nccl::Group;
+use super::rowwise::row_launch;
+use super::tensors::{Normed, Tensor, address_or_null};
+use super::{CudaBackend, catalog};
+use crate::{Dtype, NormKind, Result, WideNorm};
+
+pub type Norm = crate::Norm<CudaBackend>;
+
+pub struct Norms {
+    module: Module,
+    /// For each token, of its queries and of its keys.
+    wide_squares: Tensor,
+}
+
+impl Norms {
+    pub fn new(device: &Rc<Device>, tokens: usize) -> Result<Self> {
+        let module = Module::new(device, catalog::norm(device.dtype));
+        Ok(Self { module, wide_squares: Tensor::zeroed(device, Dtype::F32, tokens, 2)? })
+    }
+
+    /// `picked` lists the rows of `hidden` to read; null reads the first ones.
+    pub fn normalise(
+        &self,
+        hidden: &Tensor,
+        picked: Address,
+        rows: usize,
+        norm: &Norm,
+        out: &mut Normed,
+    ) -> Result<()> {
+        out.pending = None;
+        self.launch(hidden, picked, rows, norm, Update::Replace, &out.values)
+    }
+
+    pub fn add_normalised(&self, values: &Tensor, rows: usize, norm: &Norm, hidden: &Tensor) -> Result<()> {
+        self.launch(values, 0, rows, norm, Update::Add, hidden)
+    }
+
+    fn launch(
+        &self,
+        from: &Tensor,
+        picked: Address,
+        rows: usize,
+        norm: &Norm,
+        update: Update,
+        out: &Tensor,
+    ) -> Result<()> {
+        #[repr(C)]
+        struct Arguments([Address; 5], [u32; 4], f32);
+        assert!(from.width == out.width && rows <= out.rows && norm.bias.iter().all(|bias| bias.width == from.width));
+        assert!(norm.kind == NormKind::Identity || norm.weight.width == from.width);
+        let kind = match norm.kind {
+            NormKind::Rms => 0,
+            NormKind::Centred => 1,
+            NormKind::Identity => 2,
+        };
+        let arguments = Arguments(
+            [from.address(), picked, norm.weight.address(), address_or_null(norm.bias.as_ref()), out.address()],
+            [from.width as u32, from.stride as u32, kind, u32::from(update == Update::Add)],
+            norm.epsilon,
+        );
+        // SAFETY: the layout is `NormArguments`, and the sizes were checked above.
+        unsafe { self.module.launch(c"normalise", row_launch(rows, from.stride), &arguments) }
+    }
+
+    pub fn normalise_wide(
+        &self,
+        qkv: &Tensor,
+        rows: usize,
+        norms: &[WideNorm<CudaBackend>; 2],
+        group: Option<&Group>,
+    ) -> Result<()> {
+        #[repr(C)]
+        struct Arguments([Address; 4], [[u32; 2]; 2], [[f32; 2]; 2], u32);
+        for WideNorm { norm, columns, .. } in norms {
+            assert!(columns.start.is_multiple_of(8) && columns.end.is_multiple_of(8) && columns.end <= qkv.width);
+            assert!(norm.weight.width == columns.len() && rows <= qkv.rows.min(self.wide_squares.rows));
+        }
+        let both = norms.each_ref();
+        let arguments = Arguments(
+            [qkv, &self.wide_squares, &both[0].norm.weight, &both[1].norm.weight].map(Tensor::address),
+            [both.map(|it| it.columns.start as u32), both.map(|it| it.columns.len() as u32)],
+            [both.map(|it| it.share), both.map(|it| it.norm.epsilon)],
+            qkv.stride as u32,
+        );
+        // SAFETY: the layout is `WideArguments`, and the sizes were checked above.
+        let launch = |name| unsafe { self.module.launch(name, Launch::new([rows, 2, 1], 256), &arguments) };
+        launch(c"sum_wide_squares")?;
+        group.iter().try_for_each(|group| group.all_reduce(&self.wide_squares, rows))?;
+        launch(c"normalise_wide")
+    }
+}
