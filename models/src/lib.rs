@@ -9,9 +9,11 @@ mod rope;
 mod sharding;
 
 pub use architecture::{
-    Architecture, Attention, Dense, Dtype, FeedForward, Head, HeadNorms, Layer, Mixer, Norm, Projection, Tensor,
+    Architecture, Attention, Dense, Dtype, ExpertGroups, ExpertParameters, Experts, FeedForward, Gate, Head,
+    LatentAttention, Layer, Mixer, Norm, NormKind, NormSpan, Parameter, Projection, QkNorms, QueryCompression, Reach,
+    Routing, RowRun, Scoring, Sharpening, SparseBlocks, Tensor,
 };
 pub use checkpoint::{AddedToken, Checkpoint, Files, Progress, SamplingDefaults, TokenizerConfig};
 pub use error::{Error, Result};
 pub use rope::Rope;
-pub use sharding::{HeadRanges, Shard, TensorRank};
+pub use sharding::{HeadRanges, Shard, StageLayout, StageRank, TensorRank};

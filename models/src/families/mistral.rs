@@ -1,21 +1,22 @@
 //! Mistral: Llama with a sliding window.
 
-use super::decoder::{Bias, Decoder, Defaults, sliding_window};
+use super::Family;
+use super::blocks::{Bias, Decoder, Defaults, layer_reaches, sliding_window};
 use crate::json::Fields;
-use crate::{Architecture, Attention, Mixer, Result};
+use crate::{Architecture, Attention, Result};
 
-pub(super) const NAME: &str = "mistral";
+pub(super) const FAMILY: Family = Family { name: "mistral", class: "MistralForCausalLM", read };
 
-const DEFAULTS: Defaults =
-    Defaults { vocabulary: 32_000, intermediate_size: 14_336, positions: 131_072, kv_heads: Some(8), head_size: None };
+pub(super) const DEFAULTS: Defaults =
+    Defaults { intermediate_size: 14_336, positions: 131_072, kv_heads: Some(8), ..Defaults::LLAMA };
 
-pub(super) fn read(config: &Fields<'_>) -> Result<Architecture> {
+fn read(config: &Fields<'_>) -> Result<Architecture> {
     let decoder = Decoder::read(config, &DEFAULTS)?;
-    let window = sliding_window(config)?;
     // Ministral has this model type, and a window in only some layers.
-    let windows = decoder.windows_by_type(config, window)?.unwrap_or_else(|| vec![window; decoder.layers]);
-    Ok(decoder.assemble(NAME, |layer| {
-        let attention = Attention { window: windows[layer], ..decoder.attention(layer, Bias::Absent, Bias::Absent) };
-        (Mixer::Attention(attention), decoder.dense(layer, Bias::Absent))
+    let reaches =
+        layer_reaches(config, decoder.layers, ("sliding_attention", sliding_window(config, 4096)?), |_| true)?;
+    Ok(decoder.assemble(FAMILY.name, |layer| {
+        let attention = Attention { reach: reaches[layer], ..decoder.attention(layer, Bias::Absent, Bias::Absent) };
+        (attention.into(), decoder.dense(layer, Bias::Absent))
     }))
 }

@@ -1,30 +1,73 @@
 //! One function for each family, from `config.json` to an [`Architecture`].
 
-mod decoder;
+mod blocks;
+mod deepseek_v2;
+mod deepseek_v3;
+mod dots1;
+mod ernie4_5_moe;
+mod granite;
+mod granite_moe;
 mod llama;
+mod llama4;
+mod minicpm;
+mod minicpm3;
 mod mistral;
+mod mixtral;
+mod olmo;
+mod olmo2;
+mod olmoe;
+mod phi3_small;
+mod qwen;
 mod qwen2;
+mod qwen2_moe;
 mod qwen3;
+mod qwen3_moe;
 #[cfg(test)]
 mod tests;
 
 use crate::json::Fields;
 use crate::{Architecture, Result};
 
-type Family = fn(&Fields<'_>) -> Result<Architecture>;
+struct Family {
+    /// Its `model_type`.
+    name: &'static str,
+    /// In `architectures`, which tells the family where `model_type` is missing.
+    class: &'static str,
+    read: fn(&Fields<'_>) -> Result<Architecture>,
+}
 
-const FAMILIES: [(&str, Family); 4] = [
-    (llama::NAME, llama::read),
-    (mistral::NAME, mistral::read),
-    (qwen2::NAME, qwen2::read),
-    (qwen3::NAME, qwen3::read),
+const FAMILIES: &[Family] = &[
+    deepseek_v2::FAMILY,
+    deepseek_v3::FAMILY,
+    dots1::FAMILY,
+    ernie4_5_moe::FAMILY,
+    granite::FAMILY,
+    granite_moe::FAMILY,
+    llama::FAMILY,
+    llama4::WITH_TOWER,
+    llama4::FAMILY,
+    minicpm::FAMILY,
+    minicpm3::FAMILY,
+    mistral::FAMILY,
+    mixtral::FAMILY,
+    olmo::FAMILY,
+    olmo2::FAMILY,
+    olmoe::FAMILY,
+    phi3_small::FAMILY,
+    qwen::FAMILY,
+    qwen2::FAMILY,
+    qwen2_moe::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
 ];
 
 pub(crate) fn read(config: &Fields<'_>) -> Result<Architecture> {
-    let model_type = config.text("model_type")?;
-    let Some((_, family)) = FAMILIES.iter().find(|(name, _)| Some(*name) == model_type) else {
-        let names = FAMILIES.map(|(name, _)| name).join(", ");
-        return Err(config.refuse("model_type", format!("the supported types are {names}")));
+    let classes = config.list("architectures", "class names", |name| name.as_str())?.unwrap_or_default();
+    let model_type = config.text("model_type")?.filter(|name| !name.is_empty());
+    let is_named = |family: &&Family| model_type.map_or(classes.contains(&family.class), |name| name == family.name);
+    let Some(family) = FAMILIES.iter().find(is_named) else {
+        let names: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
+        return Err(config.refuse("model_type", format!("the supported types are {}", names.join(", "))));
     };
     for key in ["quantization_config", "compression_config", "quantization"] {
         if config.get(key).is_some() {
@@ -32,12 +75,11 @@ pub(crate) fn read(config: &Fields<'_>) -> Result<Architecture> {
         }
     }
     // A classifier or reward model shares its `model_type` with the language model that it was made from.
-    let classes = config.list("architectures", "class names", |name| name.as_str())?.unwrap_or_default();
     if classes
         .iter()
         .any(|name| ["Classification", "QuestionAnswering", "RewardModel"].iter().any(|e| name.ends_with(e)))
     {
         return Err(config.refuse("architectures", "only models that generate text (`...ForCausalLM`) are supported"));
     }
-    family(config)
+    (family.read)(config)
 }

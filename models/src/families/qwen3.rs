@@ -1,21 +1,21 @@
 //! Qwen3: Qwen2 with a norm on each query and key head, and no biases by default.
 
-use super::decoder::{Bias, Decoder, Defaults};
-use super::qwen2;
+use super::blocks::{Bias, Decoder, Defaults};
+use super::{Family, qwen2};
 use crate::json::Fields;
-use crate::{Architecture, Attention, Mixer, Result};
+use crate::{Architecture, Attention, NormSpan, Result};
 
-pub(super) const NAME: &str = "qwen3";
+pub(super) const FAMILY: Family = Family { name: "qwen3", class: "Qwen3ForCausalLM", read };
 
 const DEFAULTS: Defaults = Defaults { head_size: Some(128), ..qwen2::DEFAULTS };
 
-pub(super) fn read(config: &Fields<'_>) -> Result<Architecture> {
+fn read(config: &Fields<'_>) -> Result<Architecture> {
     let decoder = Decoder::read(config, &DEFAULTS)?;
     let bias = Bias::read(config, "attention_bias")?;
-    let windows = qwen2::windows(config, &decoder)?;
-    Ok(decoder.assemble(NAME, |layer| {
-        let head_norms = Some(decoder.head_norms(layer));
-        let attention = Attention { window: windows[layer], head_norms, ..decoder.attention(layer, bias, bias) };
-        (Mixer::Attention(attention), decoder.dense(layer, Bias::Absent))
+    let reaches = qwen2::reaches(config, &decoder)?;
+    Ok(decoder.assemble(FAMILY.name, |layer| {
+        let attention =
+            Attention { reach: reaches[layer], ..decoder.normed_attention(layer, NormSpan::EachHead, bias) };
+        (attention.into(), decoder.dense(layer, Bias::Absent))
     }))
 }

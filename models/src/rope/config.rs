@@ -9,7 +9,8 @@ use crate::json::Fields;
 const FACTORS: RangeInclusive<f64> = 1e-6..=1e9;
 
 impl Rope {
-    pub(crate) fn read(config: &Fields<'_>, head_size: usize, positions: usize) -> Result<Self> {
+    /// `default_base` stands in for a missing `rope_theta`.
+    pub(crate) fn read(config: &Fields<'_>, head_size: usize, positions: usize, default_base: f64) -> Result<Self> {
         let parameters = config.object("rope_parameters")?;
         // `rope_scaling` wins, since model cards tell users to add it to whichever config they have.
         let scaling = config.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
@@ -25,7 +26,19 @@ impl Rope {
             Some(settings) => Settings { config, settings, head_size, positions }.scaling()?,
             None => Scaling::None,
         };
-        Ok(Self { head_size, base: base.unwrap_or(10_000.0), positions, scaling })
+        Ok(Self { head_size, base: base.unwrap_or(default_base), positions, scaling })
+    }
+
+    /// Multiplies positions by the number at `key`, which is linear scaling by its inverse.
+    pub(crate) fn scale_positions(&mut self, config: &Fields<'_>, key: &str) -> Result<()> {
+        match config.number(key, FACTORS)?.filter(|&scale| scale != 1.0) {
+            Some(_) if self.scaling != Scaling::None => {
+                return Err(config.refuse(key, "with `rope_scaling` it must be 1"));
+            }
+            Some(scale) => self.scaling = Scaling::Linear { factor: scale.recip() },
+            None => {}
+        }
+        Ok(())
     }
 }
 
@@ -95,6 +108,7 @@ impl Settings<'_> {
             beta_slow: self.nonzero("beta_slow")?.unwrap_or(1.0),
             truncate: self.settings.flag("truncate")?.unwrap_or(true),
             magnitude: self.settings.number("attention_factor", FACTORS)?.unwrap_or(implied_magnitude),
+            whole_head_magnitude: growth(self.nonzero("mscale_all_dim")?.unwrap_or(0.0)),
         }))
     }
 
@@ -116,11 +130,14 @@ impl Settings<'_> {
         };
         let (factor, original) = (self.factor_or_implied()?, self.original()?);
         let implied_magnitude = if factor > 1.0 { (1.0 + factor.ln() / (original as f64).ln()).sqrt() } else { 1.0 };
+        let magnitude = self.settings.number("attention_factor", FACTORS)?.unwrap_or(implied_magnitude);
+        let magnitude = |key| self.settings.number(key, FACTORS).map(|given| given.unwrap_or(magnitude));
         Ok(Scaling::Long {
             original,
             short_factors: factors("short_factor")?,
             long_factors: factors("long_factor")?,
-            magnitude: self.settings.number("attention_factor", FACTORS)?.unwrap_or(implied_magnitude),
+            short_magnitude: magnitude("short_mscale")?,
+            long_magnitude: magnitude("long_mscale")?,
         })
     }
 }

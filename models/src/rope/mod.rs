@@ -29,7 +29,7 @@ enum Scaling {
     Dynamic { factor: f64 },
     Yarn(Yarn),
     Llama3(Llama3),
-    Long { original: usize, short_factors: Vec<f32>, long_factors: Vec<f32>, magnitude: f64 },
+    Long { original: usize, short_factors: Vec<f32>, long_factors: Vec<f32>, short_magnitude: f64, long_magnitude: f64 },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +40,8 @@ struct Yarn {
     beta_slow: f64,
     truncate: bool,
     magnitude: f64,
+    /// Latent attention multiplies all of a query and a key by this, not only the part that turns.
+    whole_head_magnitude: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,10 +64,7 @@ impl Rope {
     /// `max_model_len` tokens.
     pub fn table(&self, max_model_len: usize) -> Vec<f32> {
         let frequencies = self.frequencies(max_model_len);
-        let magnitude = match &self.scaling {
-            Scaling::Yarn(Yarn { magnitude, .. }) | Scaling::Long { magnitude, .. } => *magnitude as f32,
-            _ => 1.0,
-        };
+        let magnitude = self.magnitude(max_model_len) as f32;
         let mut table = Vec::with_capacity(max_model_len * self.head_size);
         for position in 0..max_model_len {
             for frequency in &frequencies {
@@ -75,6 +74,23 @@ impl Rope {
             }
         }
         table
+    }
+
+    /// What multiplies cos and sin for a sequence of this length.
+    pub(crate) fn magnitude(&self, length: usize) -> f64 {
+        match &self.scaling {
+            Scaling::Yarn(yarn) => yarn.magnitude,
+            Scaling::Long { original, long_magnitude, .. } if length > *original => *long_magnitude,
+            Scaling::Long { short_magnitude, .. } => *short_magnitude,
+            _ => 1.0,
+        }
+    }
+
+    pub(crate) fn latent_score_scale(&self) -> f64 {
+        match &self.scaling {
+            Scaling::Yarn(yarn) => yarn.whole_head_magnitude.powi(2),
+            _ => 1.0,
+        }
     }
 
     /// Checkpoints that add one of these scalings often leave `max_position_embeddings` at the unscaled length.
@@ -91,7 +107,9 @@ impl Rope {
     pub(crate) fn switch_length(&self) -> Option<usize> {
         match &self.scaling {
             Scaling::Dynamic { .. } => Some(self.positions),
-            Scaling::Long { original, short_factors, long_factors, .. } if short_factors != long_factors => {
+            Scaling::Long { original, short_factors, long_factors, short_magnitude, long_magnitude }
+                if (short_factors, short_magnitude) != (long_factors, long_magnitude) =>
+            {
                 Some(*original)
             }
             _ => None,

@@ -1,0 +1,17 @@
+//! The parts that families are put together from, with their usual config keys and tensor names.
+
+mod attention;
+mod decoder;
+mod defaults;
+mod experts;
+mod grouped;
+mod latent;
+mod multipliers;
+
+pub(super) use attention::{interleave_rope, layer_reaches, sliding_window};
+pub(super) use decoder::{Bias, Decoder, stored_dtype};
+pub(super) use defaults::{Defaults, Keys};
+pub(super) use experts::{expert_size, layer_numbers, softmax_routing};
+pub(super) use grouped::{GroupedDefaults, GroupedExperts};
+pub(super) use latent::{Latent, LatentDefaults};
+pub(super) use multipliers::{Multipliers, multiplier};
