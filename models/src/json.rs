@@ -12,8 +12,8 @@ pub(crate) const LFS_POINTER_START: &str = "version https://git-lfs";
 pub(crate) const LFS_CURE: &str =
     "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder, or serve the model by its Hub name";
 
-/// The file's text without a byte order mark, or None if there is no such file.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+/// None if there is no such file.
+pub(crate) fn read_bytes(path: &Path) -> Result<Option<Vec<u8>>> {
     let bytes = match std::fs::read(path) {
         Ok(bytes) => bytes,
         Err(error) if error.kind() == ErrorKind::NotFound && path.is_symlink() => {
@@ -25,6 +25,12 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     if bytes.starts_with(LFS_POINTER_START.as_bytes()) {
         return Err(Error::file(path, LFS_CURE));
     }
+    Ok(Some(bytes))
+}
+
+/// The file's text without a byte order mark, or None if there is no such file.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+    let Some(bytes) = read_bytes(path)? else { return Ok(None) };
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = bytes.as_chunks();
         String::from_utf16(&pairs.iter().map(|&pair| unit(pair)).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())

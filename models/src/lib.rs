@@ -13,7 +13,10 @@ pub use architecture::{
     LatentAttention, Layer, Mixer, Norm, NormKind, NormSpan, Parameter, Projection, QkNorms, QueryCompression, Reach,
     Routing, RowRun, Scoring, Sharpening, SparseBlocks, Tensor,
 };
-pub use checkpoint::{AddedToken, Checkpoint, Files, Progress, SamplingDefaults, TokenizerConfig};
+pub use checkpoint::{
+    AddedToken, Checkpoint, Files, Progress, SamplingDefaults, TiktokenDialect, TokenizerConfig, TokenizerFile,
+    TokenizerFormat,
+};
 pub use error::{Error, Result};
 pub use rope::Rope;
 pub use sharding::{HeadRanges, Shard, StageLayout, StageRank, TensorRank};

@@ -27,13 +27,23 @@ impl Checkpoint {
     /// the config's, the generation config's and the tokenizer's.
     pub fn eos_token_ids(&self, token_to_id: impl Fn(&str) -> Option<u32>) -> Result<Vec<u32>> {
         let mut ids = BTreeSet::new();
-        for document in [self.config()?, Document::read_or_empty(&self.folder.join(GENERATION_CONFIG))?] {
+        let (config, generation) = (self.config()?, Document::read_or_empty(&self.folder.join(GENERATION_CONFIG))?);
+        for fields in [config.fields(), generation.fields()].into_iter().chain(config.fields().object("text_config")?) {
             // A negative id is how some configs say that there is none.
-            ids.extend(eos_ids(&document.fields())?.into_iter().filter_map(|id| u32::try_from(id).ok()));
+            ids.extend(eos_ids(&fields)?.into_iter().filter_map(|id| u32::try_from(id).ok()));
         }
         ids.extend(self.tokenizer_config()?.special_tokens.get("eos_token").and_then(|token| token_to_id(token)));
+        if self.declares_chatml()? {
+            ids.extend(["<|im_start|>", "<|im_end|>"].into_iter().filter_map(&token_to_id));
+        }
         let vocabulary = self.architecture()?.vocabulary;
         Ok(ids.into_iter().filter(|&id| (id as usize) < vocabulary).collect())
+    }
+
+    /// This is how the first Qwen's chat models give their template and their end tokens.
+    pub(super) fn declares_chatml(&self) -> Result<bool> {
+        let generation = Document::read_or_empty(&self.folder.join(GENERATION_CONFIG))?;
+        Ok(generation.fields().get("chat_format").is_some_and(|format| format == "chatml"))
     }
 
     /// From the generation config or, as in `transformers`, from the config if there is none.

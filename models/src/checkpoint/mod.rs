@@ -5,6 +5,7 @@ mod hub;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod vocabulary;
 mod weights;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 pub use generation::SamplingDefaults;
 pub use hub::Progress;
 pub use tokenizer::{AddedToken, TokenizerConfig};
+pub use vocabulary::{TiktokenDialect, TokenizerFile, TokenizerFormat};
 
 use crate::json::Document;
 use crate::{Architecture, Error, Result, families};

@@ -153,7 +153,8 @@ fn special_tokens_merge_from_the_config_and_the_map() {
 
 #[test]
 fn a_tokenizer_in_another_format_is_not_taken_for_none() {
-    assert_eq!(folder::<&str>(&[]).1.tokenizer_json().unwrap(), None);
-    assert_eq!(folder(&[("tokenizer.json", "{}"), ("vocab.json", "")]).1.tokenizer_json().unwrap().unwrap(), "{}");
-    assert_names(folder(&[("tokenizer.model", "")]).1.tokenizer_json(), &["tokenizer.json", "save_pretrained"]);
+    assert_eq!(folder::<&str>(&[]).1.tokenizer_file().unwrap(), None);
+    let found = folder(&[("tokenizer.json", "{}"), ("tokenizer.model", ""), ("vocab.json", "")]).1.tokenizer_file();
+    assert_eq!(found.unwrap().unwrap().content, TokenizerFormat::Json("{}".to_owned()));
+    assert_names(folder(&[("vocab.json", "")]).1.tokenizer_file(), &["tokenizer.json", "save_pretrained"]);
 }

@@ -1,27 +1,30 @@
-//! The tokenizer's files, and the settings that `transformers` keeps beside them.
+//! The settings that `transformers` keeps beside a tokenizer.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
 
 use super::Checkpoint;
+use crate::Result;
 use crate::json::{Document, Fields, read_text};
-use crate::{Error, Result};
 
-pub(super) const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const ADDED_TOKENS: &str = "added_tokens.json";
 const TEMPLATE_JSON: &str = "chat_template.json";
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 const TEMPLATE_FILES: [(&str, &str); 2] =
     [(DEFAULT, "chat_template.jinja"), (TOOL_USE, "additional_chat_templates/tool_use.jinja")];
 
+/// The conversation that the first Qwen's own code builds when its generation config says `"chat_format": "chatml"`.
+const QWEN_CHATML: &str = "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n\
+    {% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}\
+    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
 /// Every file that this module reads.
 pub(super) const FILES: [&str; 6] =
-    [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE_JSON, TEMPLATE_FILES[0].1, TEMPLATE_FILES[1].1];
-/// Tokenizers in formats that we do not read.
-pub(super) const OTHER_FORMATS: [&str; 3] = ["tokenizer.model", "vocab.json", "tekken.json"];
+    [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE_JSON, TEMPLATE_FILES[0].1, TEMPLATE_FILES[1].1];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TokenizerConfig {
@@ -30,10 +33,14 @@ pub struct TokenizerConfig {
     /// From `bos_token` and the like to the token's text. Templates see these as variables.
     pub special_tokens: BTreeMap<String, String>,
     pub additional_special_tokens: Vec<String>,
-    /// `added_tokens_decoder`, by ascending id.
+    /// `added_tokens_decoder` or else `added_tokens.json`, by ascending id.
     pub added_tokens: Vec<AddedToken>,
     pub add_bos_token: Option<bool>,
     pub add_eos_token: Option<bool>,
+    /// `tokenizer_class`.
+    pub class: Option<String>,
+    /// Whether SentencePiece starts the text after each added token with a space.
+    pub legacy: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,22 +63,6 @@ impl TokenizerConfig {
 }
 
 impl Checkpoint {
-    /// The text of `tokenizer.json`, or None for a checkpoint that has no tokenizer at all.
-    pub fn tokenizer_json(&self) -> Result<Option<String>> {
-        let path = self.folder.join(TOKENIZER);
-        let text = read_text(&path)?;
-        match OTHER_FORMATS.iter().find(|name| text.is_none() && self.folder.join(name).exists()) {
-            Some(other) => Err(Error::file(
-                &path,
-                format!(
-                    "is missing, and {other} cannot stand in for it; write it with \
-                     `AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)` in transformers"
-                ),
-            )),
-            None => Ok(text),
-        }
-    }
-
     pub fn tokenizer_config(&self) -> Result<TokenizerConfig> {
         let config = Document::read_or_empty(&self.folder.join(TOKENIZER_CONFIG))?;
         let map = Document::read_or_empty(&self.folder.join(SPECIAL_TOKENS))?;
@@ -81,6 +72,8 @@ impl Checkpoint {
             added_tokens: added_tokens(&config)?,
             add_bos_token: config.flag("add_bos_token")?,
             add_eos_token: config.flag("add_eos_token")?,
+            class: config.text("tokenizer_class")?.map(str::to_owned),
+            legacy: config.flag("legacy")?,
             ..TokenizerConfig::default()
         };
         // The later one wins. In `transformers`, that is the map only for configs older than `added_tokens_decoder`.
@@ -88,7 +81,33 @@ impl Checkpoint {
         for source in sources {
             collect_special_tokens(source, &mut result)?;
         }
+        if result.added_tokens.is_empty() {
+            result.added_tokens = self.listed_tokens(&result)?;
+        }
         Ok(result)
+    }
+
+    /// Those of `added_tokens.json`, which gives only their ids.
+    fn listed_tokens(&self, config: &TokenizerConfig) -> Result<Vec<AddedToken>> {
+        let document = Document::read_or_empty(&self.folder.join(ADDED_TOKENS))?;
+        let mut tokens = Vec::new();
+        for content in document.fields().keys() {
+            let Some(id) = document.fields().count(content, 0..=i32::MAX as usize)? else { continue };
+            let special =
+                config.special_tokens.values().chain(&config.additional_special_tokens).any(|token| token == content);
+            let (id, content) = (id as u32, content.to_owned());
+            tokens.push(AddedToken {
+                id,
+                content,
+                special,
+                lstrip: false,
+                rstrip: false,
+                normalized: !special,
+                single_word: false,
+            });
+        }
+        tokens.sort_by_key(|token| token.id);
+        Ok(tokens)
     }
 
     fn chat_templates(&self, config: &Fields<'_>) -> Result<BTreeMap<String, String>> {
@@ -101,6 +120,9 @@ impl Checkpoint {
         }
         if templates.is_empty() {
             templates = inline_templates(&Document::read_or_empty(&self.folder.join(TEMPLATE_JSON))?.fields())?;
+        }
+        if templates.is_empty() && self.declares_chatml()? {
+            templates.insert(DEFAULT.to_owned(), QWEN_CHATML.to_owned());
         }
         // Jinja2 reads every kind of line ending as a line feed.
         let normalise = |text: String| text.replace("\r\n", "\n").replace('\r', "\n");

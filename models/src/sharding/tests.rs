@@ -1,4 +1,3 @@
-
 use serde_json::json;
 
 use std::ops::Range;
@@ -77,4 +76,54 @@ fn sizes_match_qwen2_5_half_a_billion() {
     // Two ranks hold half each, but both hold the 49 norms.
     assert_eq!(model.weight_bytes(&shard(0..24, 2), Dtype::Bf16), 494_032_768 + 49 * 896);
     assert_eq!([1, 2, 4].map(|n| model.kv_bytes_per_token(&shard(0..24, n), Dtype::Bf16)), [12_288, 6144, 6144]);
+}
+
+fn deepseek_v3() -> Architecture {
+    Architecture::from_config_json(r#"{"model_type": "deepseek_v3"}"#).unwrap()
+}
+
+#[test]
+fn flags_place_each_rank_in_an_attention_group_and_an_expert_rank() {
+    let places = |tp, ep, dp_attention| {
+        let ranks = StageLayout::new(tp, ep, dp_attention).unwrap().ranks();
+        ranks
+            .map(|it| [it.attention_group(), it.tensor().rank(), it.expert_rank(), it.expert_slice().rank()])
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(places(2, 1, false), [[0, 0, 0, 0], [0, 1, 0, 1]]);
+    assert_eq!(places(1, 2, false), [[0, 0, 0, 0], [0, 1, 1, 0]]);
+    assert_eq!(places(4, 2, false), [[0, 0, 0, 0], [0, 1, 0, 1], [0, 2, 1, 0], [0, 3, 1, 1]]);
+    assert_eq!(places(2, 1, true), [[0, 0, 0, 0], [1, 0, 1, 0]]);
+    assert_eq!(places(2, 4, true), [[0, 0, 0, 0], [0, 1, 1, 0], [1, 0, 2, 0], [1, 1, 3, 0]]);
+    assert!(StageLayout::new(2, 3, false).is_err() && StageLayout::new(0, 1, false).is_err());
+}
+
+#[test]
+fn a_rank_counts_its_own_experts_its_spare_slots_and_the_whole_latent() {
+    let (model, expert) = (deepseek_v3(), 3 * 7168 * 2048);
+    let shard = |layout: StageLayout, layers| Shard { layers, rank: layout.rank(0).unwrap() };
+    let bytes = |layout| model.weight_bytes(&shard(layout, 0..61), Dtype::Bf16);
+    let apart = StageLayout::new(1, 32, true).unwrap();
+    assert_eq!(bytes(apart), 2 * (model.parameters() - 58 * 256 * expert + 59 * 8 * expert));
+    assert_eq!(bytes(apart.with_redundant_experts(1)) - bytes(apart), 2 * 59 * expert);
+    assert_eq!([0..3, 0..4].map(|layers| model.expert_slots(&shard(apart, layers))), [0, 16]);
+
+    let sliced = StageLayout::new(8, 1, false).unwrap();
+    assert_eq!(model.expert_slots(&shard(sliced, 0..61)), 58 * 256);
+    for layout in [apart, sliced] {
+        assert_eq!(model.kv_bytes_per_token(&shard(layout, 0..61), Dtype::Bf16), 61 * 576 * 2);
+    }
+}
+
+#[test]
+fn a_layout_that_leaves_a_rank_nothing_is_refused() {
+    let refusal = |model: Architecture, ep, dp_attention, redundant| {
+        let layout = StageLayout::new(1, ep, dp_attention).unwrap().with_redundant_experts(redundant);
+        model.check_layout(layout).err().map_or_else(String::new, |error| error.to_string())
+    };
+    assert!(refusal(model(4, 2, 128, 544), 2, false, 0).contains("has none"));
+    assert!(refusal(deepseek_v3(), 257, true, 0).contains("1 to 256"));
+    assert!(refusal(deepseek_v3(), 256, false, 0).contains("--dp-attention"));
+    assert!(refusal(deepseek_v3(), 2, false, 257).contains("room for 256"));
+    assert_eq!(refusal(deepseek_v3(), 256, true, 64), "");
 }

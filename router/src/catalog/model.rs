@@ -25,11 +25,12 @@ impl Model {
     pub fn read(name: &str, checkpoint: &Checkpoint) -> Result<Self, Box<dyn Error>> {
         let architecture = checkpoint.architecture()?;
         let (vocabulary, config) = (architecture.vocabulary, checkpoint.tokenizer_config()?);
-        let tokenizer = checkpoint.tokenizer_json()?.map(|json| Tokenizer::new(&json, &config, vocabulary));
-        let tokenizer = tokenizer.transpose().map_err(|error| {
-            let path = checkpoint.folder().join("tokenizer.json");
-            format!("{} is not a valid tokenizer: {error}. Download or save it again", path.display())
-        })?;
+        let tokenizer = checkpoint.tokenizer_file()?.map(|file| {
+            Tokenizer::read(&file.content, &config, vocabulary).map_err(|error| {
+                format!("{} is not a valid tokenizer: {error}. Download or save it again", file.path.display())
+            })
+        });
+        let tokenizer = tokenizer.transpose()?;
         let mut eos_tokens = checkpoint.eos_token_ids(|token| tokenizer.as_ref()?.id(token))?;
         eos_tokens.retain(|&id| (id as usize) < vocabulary);
         let template = ChatTemplate::new(&config);

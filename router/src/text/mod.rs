@@ -3,8 +3,10 @@
 mod detokenizer;
 #[cfg(test)]
 pub mod samples;
+mod sentencepiece;
 mod stop;
 mod template;
+mod tiktoken;
 mod tokenizer;
 mod vocabulary;
 

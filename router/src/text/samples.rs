@@ -3,7 +3,10 @@
 use flotilla_models::TokenizerConfig;
 use serde_json::{Map, Value, json};
 
-use super::{Tokenizer, vocabulary::byte_level_alphabet};
+use super::{
+    Tokenizer,
+    vocabulary::{byte_level_alphabet, special_token_json},
+};
 
 pub const BOS: u32 = 256;
 pub const EOS: u32 = 257;
@@ -14,10 +17,7 @@ pub const MODEL_VOCABULARY: usize = 272;
 fn file(bytes: impl Iterator<Item = (String, u8)>, words: &[&str], pre_tokenizer: Value, decoder: Value) -> Value {
     let mut vocabulary: Map<_, _> = bytes.map(|(token, byte)| (token, json!(byte))).collect();
     vocabulary.extend(["<s>", "</s>"].iter().chain(words).zip(BOS..).map(|(&token, id)| (token.into(), json!(id))));
-    let special = |id, content| {
-        json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false,
-            "rstrip": false, "normalized": false})
-    };
+    let special = |id: u32, content| special_token_json(id as usize, content);
     let template = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
     json!({
         "version": "1.0",

@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use flotilla_models::TokenizerConfig;
+use flotilla_models::{TokenizerConfig, TokenizerFormat};
 use tokenizers::AddedToken;
 
-use super::vocabulary::Vocabulary;
+use super::{sentencepiece::SentencePiece, tiktoken, vocabulary::Vocabulary};
 
 /// A long text is measured in chunks of this size, so that one far too long is never tokenised whole.
 const CHUNK_BYTES: usize = 64 << 10;
@@ -14,6 +14,8 @@ const TOKENS_PER_CUT: usize = 64;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    /// Encodes in place of `inner`.
+    sentencepiece: Option<SentencePiece>,
     pub(super) vocabulary: Vocabulary,
     /// What the tokenizer itself puts before and after a text.
     prefix: Vec<u32>,
@@ -38,8 +40,33 @@ pub enum EncodeError {
 
 impl Tokenizer {
     /// `model_vocabulary` is the number of rows in the model's embedding.
-    pub fn new(json: &str, config: &TokenizerConfig, model_vocabulary: usize) -> Result<Self, tokenizers::Error> {
-        let mut inner = tokenizers::Tokenizer::from_str(json)?;
+    pub fn read(file: &TokenizerFormat, config: &TokenizerConfig, model_vocabulary: usize) -> tokenizers::Result<Self> {
+        match file {
+            TokenizerFormat::Json(json) => Self::new(json, config, model_vocabulary),
+            TokenizerFormat::Tiktoken(dialect, ranks) => {
+                Self::new(&tiktoken::to_json(*dialect, ranks)?.to_string(), config, model_vocabulary)
+            }
+            TokenizerFormat::SentencePiece(bytes) => {
+                let (encoder, inner) = SentencePiece::read(bytes, config)?;
+                // Llama's class adds a BOS unless it is told not to.
+                let is_llama = config.class.as_ref().is_none_or(|class| class.starts_with("Llama"));
+                let mut config =
+                    TokenizerConfig { add_bos_token: config.add_bos_token.or(Some(is_llama)), ..config.clone() };
+                config.special_tokens.entry("bos_token".to_owned()).or_insert_with(|| "<s>".to_owned());
+                Ok(Self { sentencepiece: Some(encoder), ..Self::configure(inner, &config, model_vocabulary)? })
+            }
+        }
+    }
+
+    pub fn new(json: &str, config: &TokenizerConfig, model_vocabulary: usize) -> tokenizers::Result<Self> {
+        Self::configure(tokenizers::Tokenizer::from_str(json)?, config, model_vocabulary)
+    }
+
+    fn configure(
+        mut inner: tokenizers::Tokenizer,
+        config: &TokenizerConfig,
+        model_vocabulary: usize,
+    ) -> tokenizers::Result<Self> {
         inner.with_padding(None).with_truncation(None)?;
         add_configured_tokens(&mut inner, config)?;
 
@@ -59,6 +86,7 @@ impl Tokenizer {
             suffix: configured(config.add_eos_token, "eos_token", &ids[end..]),
             vocabulary: Vocabulary::new(&inner, model_vocabulary),
             inner,
+            sentencepiece: None,
         })
     }
 
@@ -70,14 +98,20 @@ impl Tokenizer {
             (Some((end, _)), Overflow::KeepEnd(_)) => end,
             (Some((_, at_least)), Overflow::Refuse(_)) => return Err(EncodeError::TooLong { at_least }),
         };
-        let encoding = self.inner.encode_fast(text, false)?;
-        let ids = encoding.get_ids();
+        let ids = self.ids(text)?;
         if !add_special_tokens {
-            return Ok(ids.to_vec());
+            return Ok(ids);
         }
         // A template may have written the BOS already.
-        let ids = ids.strip_prefix(&self.prefix[..]).unwrap_or(ids);
+        let ids = ids.strip_prefix(&self.prefix[..]).unwrap_or(&ids);
         Ok([&self.prefix, ids, &self.suffix].concat())
+    }
+
+    fn ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        match &self.sentencepiece {
+            Some(encoder) => Ok(encoder.encode(self.inner.get_added_vocabulary(), text)),
+            None => Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec()),
+        }
     }
 
     /// An end of `text` that surely has more than `limit` tokens, and how many it has at least.
@@ -89,7 +123,7 @@ impl Tokenizer {
         let (mut end, mut count) = (text.len(), 0);
         while end > 0 {
             let start = text.floor_char_boundary(end.saturating_sub(CHUNK_BYTES));
-            count += self.inner.encode_fast(&text[start..end], false)?.len().saturating_sub(TOKENS_PER_CUT);
+            count += self.ids(&text[start..end])?.len().saturating_sub(TOKENS_PER_CUT);
             if count > limit {
                 return Ok(Some((&text[start..], count)));
             }

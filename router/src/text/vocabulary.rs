@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use serde_json::{Value, json};
 use tokenizers::{Decoder, DecoderWrapper};
 
 /// Decoders treat the first token apart, so each token is decoded after this one.
@@ -82,6 +83,12 @@ pub(super) fn byte_level_alphabet() -> HashMap<char, u8> {
     let (printable, others): (Vec<u8>, Vec<u8>) =
         (0..=u8::MAX).partition(|byte| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF));
     printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
+}
+
+/// An entry of `added_tokens` in `tokenizer.json`.
+pub(super) fn special_token_json(id: usize, content: &str) -> Value {
+    json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false,
+        "normalized": false})
 }
 
 fn fallback_byte(token: &str) -> Option<u8> {

@@ -17,7 +17,7 @@ pub(super) use settings::Settings;
 
 use self::cache::Cache;
 use self::remote::{Failure, Remote, RemoteFile};
-use super::{CONFIG, Checkpoint, Files, generation, tokenizer, weights};
+use super::{CONFIG, Checkpoint, Files, generation, tokenizer, vocabulary, weights};
 use crate::{Error, Result};
 
 const FILES_AT_ONCE: usize = 8;
@@ -123,10 +123,11 @@ impl Fetch<'_> {
     }
 
     async fn metadata(&self) -> Result<()> {
-        let missing = self.get_all(tokenizer::FILES.into_iter().chain([generation::GENERATION_CONFIG])).await?;
-        if missing.contains(&tokenizer::TOKENIZER) {
-            self.get_all(tokenizer::OTHER_FORMATS).await?;
-            self.checkpoint.tokenizer_json()?;
+        let missing =
+            self.get_all(tokenizer::FILES.into_iter().chain([vocabulary::JSON, generation::GENERATION_CONFIG])).await?;
+        if missing.contains(&vocabulary::JSON) {
+            self.get_all(vocabulary::OTHER_FORMATS).await?;
+            self.checkpoint.tokenizer_file()?;
         }
         Ok(())
     }

@@ -165,7 +165,7 @@ async fn unusable_repositories_are_refused_before_their_weights_download() {
     let weights = safetensors(10);
     for (files, expected) in [
         (&[(CONFIG, &br#"{"model_type": "gpt2"}"#[..]), ("model.safetensors", &weights)][..], "gpt2"),
-        (&[("tokenizer.model", b"pieces"), ("model.safetensors", &weights)], "tokenizer.json"),
+        (&[("vocab.json", b"pieces"), ("model.safetensors", &weights)], "tokenizer.json"),
         (&[("pytorch_model.bin", b"pickle")], "convert them to safetensors"),
         (&[(weights::INDEX, TWO_SHARDS.as_bytes())], "which the Hub lacks"),
     ] {

@@ -1,6 +1,9 @@
 use serde_json::{Value, json};
 
-use crate::{Architecture, Attention, Dtype, Head, Mixer, Result};
+mod experts;
+mod published;
+
+use crate::{Architecture, Attention, Dtype, Mixer, Reach, Result};
 
 /// A small config of this family, with `changes` laid over it.
 fn read(model_type: &str, changes: Value) -> Result<Architecture> {
@@ -13,13 +16,14 @@ fn read(model_type: &str, changes: Value) -> Result<Architecture> {
 }
 
 fn attention(model: &Architecture, layer: usize) -> &Attention {
-    let Mixer::Attention(attention) = &model.layers[layer].mixer;
+    let Mixer::Attention(attention) = &model.layers[layer].mixer else { panic!("layer {layer} has latent attention") };
     attention
 }
 
 fn windows(model_type: &str, changes: Value) -> Vec<Option<usize>> {
     let model = read(model_type, changes).unwrap();
-    (0..4).map(|layer| attention(&model, layer).window).collect()
+    let window = |layer| if let Reach::Window(tokens) = attention(&model, layer).reach { Some(tokens) } else { None };
+    (0..4).map(window).collect()
 }
 
 fn biased(model_type: &str, changes: Value) -> Vec<String> {
@@ -28,17 +32,6 @@ fn biased(model_type: &str, changes: Value) -> Vec<String> {
         Some(name.strip_prefix("model.layers.0.")?.strip_suffix("_proj.bias")?.split_once('.')?.1.to_owned())
     };
     names.filter_map(projection).collect()
-}
-
-#[test]
-fn parameter_counts_match_published_models() {
-    let count = |config: Value| Architecture::from_config_json(&config.to_string()).unwrap().parameters();
-    // With no sizes given, these are Llama 2 7B and Mistral 7B.
-    assert_eq!(count(json!({"model_type": "llama"})), 6_738_415_616);
-    assert_eq!(count(json!({"model_type": "mistral"})), 7_241_732_096);
-    let qwen3_8b =
-        json!({"model_type": "qwen3", "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8});
-    assert_eq!(count(qwen3_8b), 8_190_735_360);
 }
 
 #[test]
@@ -75,7 +68,10 @@ fn biases_follow_the_family_and_its_flags() {
 fn qwen3_has_head_norms_and_its_own_head_size() {
     let model = read("qwen3", json!({})).unwrap();
     assert_eq!(attention(&model, 1).head_size, 128);
-    assert_eq!(attention(&model, 1).head_norms.as_ref().unwrap().key.weight, "model.layers.1.self_attn.k_norm.weight");
+    assert_eq!(
+        attention(&model, 1).qk_norms.as_ref().unwrap().key.weight.as_ref().unwrap().tensor.name,
+        "model.layers.1.self_attn.k_norm.weight"
+    );
     let output = model.tensors().into_iter().find(|tensor| tensor.name.ends_with("o_proj.weight")).unwrap();
     assert_eq!(output.shape, [256, 512]);
 }
@@ -96,6 +92,11 @@ fn windows_apply_to_the_right_layers() {
         let late = json!({"sliding_window": 16, "use_sliding_window": true, "max_window_layers": 3});
         assert_eq!(windows(family, late), [None, None, None, Some(16)]);
     }
+    let on = json!({"sliding_window": 16, "use_sliding_window": true, "max_window_layers": 2});
+    assert_eq!(windows("qwen2_moe", on.clone()), [Some(16), None, None, None]);
+    assert_eq!(windows("qwen3_moe", on.clone()), [Some(16); 4]);
+    assert_eq!(windows("mixtral", on), [Some(16); 4]);
+    assert_eq!(windows("mixtral", json!({})), [None; 4]);
     for family in ["qwen2", "qwen3", "mistral"] {
         let listed = json!({"sliding_window": 16, "use_sliding_window": true, "layer_types": alternating});
         assert_eq!(windows(family, listed), [Some(16), None, Some(16), None]);
@@ -105,7 +106,7 @@ fn windows_apply_to_the_right_layers() {
 #[test]
 fn only_a_tied_model_ignores_a_stored_head() {
     let tied = read("llama", json!({"tie_word_embeddings": true})).unwrap();
-    assert_eq!((&tied.head, tied.head_weight()), (&Head::Tied, "model.embed_tokens.weight"));
+    assert_eq!((tied.head.is_tied(), tied.head_weight().tensor.name.as_str()), (true, "model.embed_tokens.weight"));
     assert!(tied.is_ignorable("lm_head.weight"));
     let untied = read("llama", json!({})).unwrap();
     assert!(!untied.is_ignorable("lm_head.weight"));
@@ -115,7 +116,7 @@ fn only_a_tied_model_ignores_a_stored_head() {
 #[test]
 fn what_we_cannot_run_is_refused_by_name() {
     for (changes, expected) in [
-        (json!({"model_type": "gpt2"}), "`model_type` is \"gpt2\"; the supported types are llama, mistral"),
+        (json!({"model_type": "gpt2"}), "`model_type` is \"gpt2\"; the supported types are deepseek_v2, deepseek_v3"),
         (json!({"model_type": null}), "`model_type` is null"),
         (json!({"architectures": ["Qwen2ForSequenceClassification"]}), "Qwen2ForSequenceClassification"),
         (json!({"hidden_act": "gelu"}), "`hidden_act` is \"gelu\""),
