@@ -39,6 +39,11 @@ struct State {
     fatal: Option<String>,
 }
 
+/// Another placement of experts is no reason to abandon a load, since it is reached from any other.
+fn without_experts(load: &Load) -> Load {
+    Load { experts: Vec::new(), ..load.clone() }
+}
+
 impl Activity {
     pub fn new(downloads: Downloads) -> Self {
         Self { interrupt: Interrupt::default(), downloads, state: Mutex::default() }
@@ -59,12 +64,12 @@ impl Activity {
     }
 
     pub fn note_load(&self, load: &Load) {
-        lock(&self.state).newest_load = load.clone();
+        lock(&self.state).newest_load = without_experts(load);
     }
 
     /// Whether a later epoch has asked for something else.
     pub fn has_superseded(&self, load: &Load) -> bool {
-        lock(&self.state).newest_load != *load
+        lock(&self.state).newest_load != without_experts(load)
     }
 
     /// Has the process end, so that whatever supervises it starts a sound one.

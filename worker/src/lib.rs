@@ -4,6 +4,7 @@ mod activity;
 mod downloads;
 mod error;
 mod executor;
+mod experts;
 mod layers;
 mod loader;
 mod options;

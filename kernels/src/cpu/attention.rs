@@ -6,14 +6,16 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use super::CpuBackend;
 use super::buffer::{Buffer, Rows, SharedRows};
-use super::elementwise::exponentiate;
+use super::elementwise::{exponentiate, rotate};
+use super::norm::normalise;
 use super::panel::{Panel, TILE_ROWS, accumulate};
 use super::product::pieces;
 use super::simd::{InstructionSet, Kernel, LANES, Simd};
 use super::step::SpanRows;
 use super::team::Team;
-use crate::{AttentionShape, PAGE_TOKENS, PageId, Result};
+use crate::{AttentionShape, Error, LatentShape, Norm, PAGE_TOKENS, PageId, Reach, Result, Sharpening, SparseBlocks};
 
 const _: () = assert!(PAGE_TOKENS == LANES);
 /// Queries in one task, counting each head of each token.
@@ -23,42 +25,116 @@ thread_local! {
     static SCORES: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
+pub enum Attention {
+    Heads(AttentionShape),
+    Latent(LatentShape),
+}
+
+impl Attention {
+    fn page_vectors(&self) -> usize {
+        match self {
+            Self::Heads(shape) => shape.kv_heads * head_vectors(shape.head_size),
+            Self::Latent(shape) => shape.latent_size + shape.rope_size,
+        }
+    }
+
+    pub(super) fn page_bytes(&self) -> usize {
+        self.page_vectors() * size_of::<[f32; LANES]>()
+    }
+}
+
 pub struct KvPool {
     pub(super) pages: usize,
-    kv_heads: usize,
-    head_size: usize,
+    page_vectors: usize,
     vectors: Buffer<[f32; LANES]>,
 }
 
+#[inline(always)]
 fn head_vectors(head_size: usize) -> usize {
     head_size + head_size.next_multiple_of(LANES)
 }
 
-pub fn page_bytes(shape: &AttentionShape) -> usize {
-    shape.kv_heads * head_vectors(shape.head_size) * size_of::<[f32; LANES]>()
+impl KvPool {
+    pub(super) fn new(attention: &Attention, pages: usize) -> Result<Self> {
+        let page_vectors = attention.page_vectors();
+        Ok(Self { pages, page_vectors, vectors: Buffer::zeroed(pages, page_vectors)? })
+    }
+
+    pub(super) fn page(&self, page: PageId) -> &Panel<f32> {
+        &self.vectors[page.0 as usize * self.page_vectors..][..self.page_vectors]
+    }
+
+    pub(super) fn page_mut(&mut self, page: PageId) -> &mut Panel<f32> {
+        &mut self.vectors[page.0 as usize * self.page_vectors..][..self.page_vectors]
+    }
 }
 
-impl KvPool {
-    pub(super) fn new(shape: &AttentionShape, pages: usize) -> Result<Self> {
-        let AttentionShape { kv_heads, head_size, .. } = *shape;
-        Ok(Self { pages, kv_heads, head_size, vectors: Buffer::zeroed(pages, kv_heads * head_vectors(head_size))? })
+pub fn check(shape: &AttentionShape) -> Result<()> {
+    let AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening } = *shape;
+    let heads_fit = query_heads > 0 && query_heads.is_multiple_of(kv_heads) && head_size > 0 && head_size % 2 == 0;
+    let sees_itself = match reach {
+        Reach::All => true,
+        Reach::Window(tokens) | Reach::Chunk(tokens) => tokens > 0,
+        Reach::Blocks(blocks) => blocks.tokens > 0 && blocks.local > 0 && blocks.stride > 0,
+    };
+    if heads_fit && scale > 0.0 && sees_itself && sharpening.is_none_or(|sharpening| sharpening.period > 0) {
+        Ok(())
+    } else {
+        Err(Error::Unsupported(format!("cannot attend with {shape:?}")))
     }
+}
 
-    #[inline(always)]
-    fn start(&self, page: PageId, head: usize) -> usize {
-        (page.0 as usize * self.kv_heads + head) * head_vectors(self.head_size)
-    }
-
-    /// Stores one token's keys and values, for all heads.
-    pub(super) fn store(&mut self, pages: &[PageId], position: usize, keys: &[f32], values: &[f32]) {
-        let (page, token) = (pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
-        for (head, (key, value)) in keys.chunks(self.head_size).zip(values.chunks(self.head_size)).enumerate() {
-            let start = self.start(page, head);
-            let (keys, values) = self.vectors[start..].split_at_mut(self.head_size);
-            keys.iter_mut().zip(key).for_each(|(vector, &element)| vector[token] = element);
-            for (panel, elements) in value.chunks(LANES).enumerate() {
-                values[panel * PAGE_TOKENS + token][..elements.len()].copy_from_slice(elements);
+/// Readies the queries and keys where they lie, and caches the spans' tokens.
+pub fn store(
+    shape: &AttentionShape,
+    rope: Option<&[f32]>,
+    head_norms: Option<(&Norm<CpuBackend>, &Norm<CpuBackend>)>,
+    spans: &[SpanRows],
+    qkv: &mut Rows,
+    pool: &mut KvPool,
+) {
+    let (head_size, (query_norm, key_norm)) = (shape.head_size, head_norms.unzip());
+    for span in spans {
+        for (row, position) in span.rows.clone().zip(span.position..) {
+            let (queries, keys_and_values) = qkv.row_mut(row).split_at_mut(shape.query_heads * head_size);
+            let (keys, values) = keys_and_values.split_at_mut(shape.kv_heads * head_size);
+            for (heads, norm) in [(&mut *queries, query_norm), (&mut *keys, key_norm)] {
+                for head in heads.chunks_mut(head_size) {
+                    if let Some(norm) = norm {
+                        normalise(head, norm);
+                    }
+                    if let Some(rope) = rope {
+                        rotate(head, &rope[position * head_size..][..head_size]);
+                    }
+                }
             }
+            if let Some(Sharpening { period, strength }) = shape.sharpening {
+                let factor = 1.0 + strength * (((position + 1) / period) as f32).ln_1p();
+                queries.iter_mut().for_each(|element| *element *= factor);
+            }
+            store_token(pool.page_mut(span.pages[position / PAGE_TOKENS]), position, head_size, keys, values);
+        }
+    }
+}
+
+fn store_token(page: &mut Panel<f32>, position: usize, head_size: usize, keys: &[f32], values: &[f32]) {
+    let (token, heads) = (position % PAGE_TOKENS, page.chunks_mut(head_vectors(head_size)));
+    for (head, (key, value)) in heads.zip(keys.chunks(head_size).zip(values.chunks(head_size))) {
+        let (keys, values) = head.split_at_mut(head_size);
+        keys.iter_mut().zip(key).for_each(|(vector, &element)| vector[token] = element);
+        for (panel, elements) in value.chunks(LANES).enumerate() {
+            values[panel * PAGE_TOKENS + token][..elements.len()].copy_from_slice(elements);
+        }
+    }
+}
+
+/// Takes the blocks that this rank's head does not see out of its `scores`, which run from position 0 to its own.
+fn hide_blocks(blocks: &SparseBlocks, head: usize, scores: &mut [f32]) {
+    let distant = scores.len().div_ceil(blocks.tokens).saturating_sub(blocks.local);
+    let offset = (blocks.first_head + head) * blocks.head_step + 1;
+    for (block, scores) in scores.chunks_mut(blocks.tokens).take(distant).enumerate() {
+        if !(block + offset).is_multiple_of(blocks.stride) {
+            scores.fill(f32::NEG_INFINITY);
         }
     }
 }
@@ -127,10 +203,15 @@ impl Task<'_> {
     fn query(&self, index: usize) -> Query {
         let group = self.shape.query_heads / self.shape.kv_heads;
         let end = self.span.position + index / group + 1;
+        let start = match self.shape.reach {
+            Reach::All | Reach::Blocks(_) => 0,
+            Reach::Window(tokens) => end.saturating_sub(tokens),
+            Reach::Chunk(tokens) => (end - 1) / tokens * tokens,
+        };
         Query {
             row: self.span.rows.start + index / group,
             first_column: (self.kv_head * group + index % group) * self.shape.head_size,
-            visible: self.shape.window.map_or(0, |window| end.saturating_sub(window))..end,
+            visible: start..end,
         }
     }
 
@@ -147,8 +228,9 @@ impl Task<'_> {
         }
         // A panel of this page, and how far on the same panel of the following page lies.
         let panel = |page: usize, first: usize, vectors: usize| -> (&Panel<f32>, isize) {
-            let here = pool.start(pages[page], kv_head);
-            let next = pages.get(page + 1).map_or(here, |&next| pool.start(next, kv_head));
+            let head = |page: &PageId| page.0 as usize * pool.page_vectors + kv_head * head_vectors(head_size);
+            let here = head(&pages[page]);
+            let next = pages.get(page + 1).map_or(here, head);
             (
                 &pool.vectors[here + first..][..vectors],
                 (next as isize - here as isize) * size_of::<[f32; LANES]>() as isize,
@@ -170,6 +252,9 @@ impl Task<'_> {
             let visible = query.visible.start - start..query.visible.end - start;
             scores[..visible.start].fill(0.0);
             scores[visible.end..].fill(0.0);
+            if let Reach::Blocks(blocks) = &self.shape.reach {
+                hide_blocks(blocks, query.first_column / head_size, &mut scores[visible.clone()]);
+            }
             *total = exponentiate(&mut scores[visible], self.shape.scale);
         }
 

@@ -6,23 +6,25 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::CpuOptions;
-use super::attention::{self, KvPool};
+use super::attention::{self, Attention, KvPool};
 use super::buffer::Rows;
-use super::elementwise::{Gate, add, rms_normalise, rotate};
+use super::elementwise::{ELEMENT_WORK, add, clamp, gate_rows};
+use super::experts::{self, Experts};
 use super::group::{FORMATION_TIME, Group, Invitation};
+use super::latent;
 use super::matrix::Matrix;
+use super::norm::{normalise, normalise_into, normalise_wide};
 use super::product::Product;
+use super::routing::Router;
 use super::sampler::Sampler;
 use super::simd::InstructionSet;
 use super::step::Step;
 use super::team::Team;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Error, Inspect, Linear, Memory, Norm, Residual, Result, Sampled, Slot,
-    StepTicket, WeightBlock,
+    AttentionShape, Backend, Batch, Capacity, Error, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights,
+    Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, Residual, Result, Sampled, Slot,
+    StepTicket, WeightBlock, WideNorm,
 };
-
-/// What one element of an activation or a sample costs, in multiply-adds of a product.
-const ELEMENT_WORK: usize = 16;
 
 pub struct CpuBackend {
     capacity: Capacity,
@@ -53,16 +55,42 @@ impl CpuBackend {
     }
 
     fn multiply(&mut self, input: &Rows, linear: &Linear<Self>, out: &mut Rows) {
-        assert_eq!(input.width, linear.weight.columns, "a product's input must be as wide as its matrix");
-        let product =
-            Product { input: input.first(self.step.rows()), matrix: &linear.weight, bias: linear.bias.as_deref() };
-        product.write(&mut self.team, self.instructions, out);
+        Product::linear(input, self.step.rows(), linear).write(&mut self.team, self.instructions, out);
+    }
+
+    /// Adds what `compute` writes to the hidden state.
+    fn update(&mut self, residual: Residual<'_, Self>, compute: impl FnOnce(&mut Self, &mut Rows)) -> Result<()> {
+        let Residual { hidden, group, post_norm, next } = residual;
+        let mut update = match self.update.take() {
+            Some(update) if update.width == hidden.width => update,
+            _ => self.activations(hidden.width)?,
+        };
+        compute(self, &mut update);
+        if let Some(group) = group {
+            self.all_reduce(group, &mut update)?;
+        }
+        if let Some((norm, _)) = post_norm {
+            (0..self.step.rows()).for_each(|row| normalise(update.row_mut(row), norm));
+        }
+        add(&mut hidden.values, update.first(self.step.rows()));
+        self.update = Some(update);
+        next.map_or(Ok(()), |(norm, out)| self.normalise(hidden, norm, out))
+    }
+
+    fn may_attend(&self, pool: &KvPool) -> Result<()> {
+        // Once a layer, since a large model's step can take minutes.
+        if self.options.interrupt.is_raised() {
+            return Err(Error::Collective("the step was interrupted".into()));
+        }
+        match self.step.spans.iter().flat_map(|span| &span.pages).find(|page| page.0 as usize >= pool.pages) {
+            Some(page) => Err(Error::Unsupported(format!("page {} is outside a pool of {}", page.0, pool.pages))),
+            None => Ok(()),
+        }
     }
 }
 
-fn normalise_row(row: &[f32], norm: &Norm<CpuBackend>, out: &mut [f32]) {
-    out.copy_from_slice(row);
-    rms_normalise(out, &norm.weight, norm.epsilon);
+fn wrong_kind() -> Error {
+    Error::Unsupported("this attention was made for the other kind of layer".into())
 }
 
 impl Backend for CpuBackend {
@@ -72,8 +100,10 @@ impl Backend for CpuBackend {
     type Normed = Rows;
     type Logits = Rows;
     type Rope = Vec<f32>;
-    type Attention = AttentionShape;
+    type Attention = Attention;
     type KvPool = KvPool;
+    type Experts = Experts;
+    type Router = Router;
     type Invitation = Invitation;
     type Group = Group;
     type Graph = Infallible;
@@ -108,22 +138,40 @@ impl Backend for CpuBackend {
         Ok(table.to_vec())
     }
 
-    fn attention(&mut self, shape: AttentionShape) -> Result<AttentionShape> {
-        let AttentionShape { query_heads, kv_heads, head_size, scale, window } = shape;
-        let heads_fit = query_heads > 0 && query_heads.is_multiple_of(kv_heads) && head_size > 0 && head_size % 2 == 0;
-        if heads_fit && scale > 0.0 && window != Some(0) {
-            Ok(shape)
-        } else {
-            Err(Error::Unsupported(format!("cannot attend with {shape:?}")))
-        }
+    fn attention(&mut self, shape: AttentionShape) -> Result<Attention> {
+        attention::check(&shape).map(|()| Attention::Heads(shape))
     }
 
-    fn page_bytes(&self, shape: &AttentionShape) -> usize {
-        attention::page_bytes(shape)
+    fn latent_attention(&mut self, shape: LatentShape) -> Result<Attention> {
+        latent::check(&shape).map(|()| Attention::Latent(shape))
     }
 
-    fn kv_pool(&mut self, shape: &AttentionShape, pages: usize) -> Result<KvPool> {
-        KvPool::new(shape, pages)
+    fn page_bytes(&self, attention: &Attention) -> usize {
+        attention.page_bytes()
+    }
+
+    fn kv_pool(&mut self, attention: &Attention, pages: usize) -> Result<KvPool> {
+        KvPool::new(attention, pages)
+    }
+
+    fn experts(&mut self, shape: ExpertShape) -> Result<Experts> {
+        Experts::new(shape, self.capacity.tokens)
+    }
+
+    fn load_expert(&mut self, experts: &mut Experts, slot: usize, weights: ExpertWeights<'_>) -> Result<()> {
+        experts.load(&mut self.team, self.options.matrix_dtype, slot, weights)
+    }
+
+    fn router(&mut self, experts: &Experts, weight: Matrix, bias: Option<&[f32]>) -> Result<Router> {
+        experts.router(weight, bias)
+    }
+
+    fn place_experts(&mut self, router: &mut Router, held: &[Option<HeldExpert>]) -> Result<()> {
+        experts::place(router, held)
+    }
+
+    fn expert_counts(&mut self, router: &Router) -> Result<ExpertCounts> {
+        Ok(router.counts.clone())
     }
 
     fn invite(&mut self) -> Result<(Invitation, Vec<u8>)> {
@@ -148,18 +196,19 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn embed(&mut self, table: &Matrix, first_token: usize, hidden: &mut Rows) -> Result<()> {
+    fn embed(&mut self, table: &Matrix, first_token: usize, scale: f32, hidden: &mut Rows) -> Result<()> {
         for (row, &token) in self.step.tokens.iter().enumerate() {
             match (token as usize).checked_sub(first_token).filter(|&entry| entry < table.rows) {
                 Some(entry) => table.read_row(entry, hidden.row_mut(row)),
                 None => hidden.row_mut(row).fill(0.0),
             }
         }
+        hidden.first_mut(self.step.rows()).iter_mut().for_each(|value| *value *= scale);
         Ok(())
     }
 
     fn normalise(&mut self, hidden: &Rows, norm: &Norm<Self>, out: &mut Rows) -> Result<()> {
-        (0..self.step.rows()).for_each(|row| normalise_row(hidden.row(row), norm, out.row_mut(row)));
+        (0..self.step.rows()).for_each(|row| normalise_into(hidden.row(row), norm, out.row_mut(row)));
         Ok(())
     }
 
@@ -168,66 +217,88 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn project_gated(&mut self, input: &Rows, linear: &Linear<Self>, scratch: &mut Rows, out: &mut Rows) -> Result<()> {
+    fn project_gated(
+        &mut self,
+        input: &Rows,
+        linear: &Linear<Self>,
+        gate: Gate,
+        scratch: &mut Rows,
+        out: &mut Rows,
+    ) -> Result<()> {
         self.multiply(input, linear, scratch);
-        let (rows, width, instructions) = (self.step.rows(), out.width, self.instructions);
-        let tasks = scratch.first(rows).chunks(scratch.width).zip(out.first_mut(rows).chunks_mut(width));
-        self.team.for_each(rows * width * ELEMENT_WORK, tasks, |(gate_and_up, out)| {
-            instructions.run(Gate { gate_and_up, out });
-        });
+        gate_rows(&mut self.team, self.instructions, gate, self.step.rows(), scratch, out);
         Ok(())
     }
 
     fn project_residual(&mut self, input: &Rows, linear: &Linear<Self>, residual: Residual<'_, Self>) -> Result<()> {
-        let Residual { hidden, group, next } = residual;
-        let mut update = match self.update.take() {
-            Some(update) if update.width == hidden.width => update,
-            _ => self.activations(hidden.width)?,
-        };
-        self.multiply(input, linear, &mut update);
-        if let Some(group) = group {
-            self.all_reduce(group, &mut update)?;
-        }
-        add(&mut hidden.values, update.first(self.step.rows()));
-        self.update = Some(update);
-        next.map_or(Ok(()), |(norm, out)| self.normalise(hidden, norm, out))
+        self.update(residual, |cpu, update| cpu.multiply(input, linear, update))
+    }
+
+    fn normalise_wide(&mut self, qkv: &mut Rows, norms: &[WideNorm<Self>; 2], group: Option<&mut Group>) -> Result<()> {
+        normalise_wide(qkv, self.step.rows(), norms, group)
+    }
+
+    fn clamp(&mut self, values: &mut Rows, limit: f32) -> Result<()> {
+        values.first_mut(self.step.rows()).iter_mut().for_each(|value| *value = clamp(*value, -limit, limit));
+        Ok(())
     }
 
     fn attend(
         &mut self,
-        shape: &AttentionShape,
-        rope: &Vec<f32>,
+        attention: &Attention,
+        rope: Option<&Vec<f32>>,
         head_norms: Option<(&Norm<Self>, &Norm<Self>)>,
         qkv: &mut Rows,
         pool: &mut KvPool,
         out: &mut Rows,
     ) -> Result<()> {
-        // Once a layer, since a large model's step can take minutes.
-        if self.options.interrupt.is_raised() {
-            return Err(Error::Collective("the step was interrupted".into()));
-        }
-        let (head_size, kv_width) = (shape.head_size, shape.kv_heads * shape.head_size);
-        let (query_norm, key_norm) = head_norms.unzip();
-        for span in &self.step.spans {
-            if let Some(page) = span.pages.iter().find(|page| page.0 as usize >= pool.pages) {
-                return Err(Error::Unsupported(format!("page {} is outside a pool of {}", page.0, pool.pages)));
-            }
-            for (row, position) in span.rows.clone().zip(span.position..) {
-                let (queries, keys_and_values) = qkv.row_mut(row).split_at_mut(shape.query_heads * head_size);
-                let (keys, values) = keys_and_values.split_at_mut(kv_width);
-                for (heads, norm) in [(queries, query_norm), (&mut *keys, key_norm)] {
-                    for head in heads.chunks_mut(head_size) {
-                        if let Some(norm) = norm {
-                            rms_normalise(head, &norm.weight, norm.epsilon);
-                        }
-                        rotate(head, &rope[position * head_size..][..head_size]);
-                    }
-                }
-                pool.store(&span.pages, position, keys, values);
-            }
-        }
+        let Attention::Heads(shape) = attention else { return Err(wrong_kind()) };
+        self.may_attend(pool)?;
+        attention::store(shape, rope.map(Vec::as_slice), head_norms, &self.step.spans, qkv, pool);
         attention::attend(&mut self.team, self.instructions, shape, &self.step.spans, qkv, pool, out);
         Ok(())
+    }
+
+    fn attend_latent(
+        &mut self,
+        attention: &Attention,
+        rope: &Vec<f32>,
+        expansion: &Expansion<Self>,
+        mut inputs: LatentInputs<'_, Self>,
+        pool: &mut KvPool,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let Attention::Latent(shape) = attention else { return Err(wrong_kind()) };
+        self.may_attend(pool)?;
+        latent::store(shape, rope, expansion, &self.step.spans, &mut inputs, pool);
+        let attend = latent::Attend { shape, weight: &expansion.weight, queries: inputs.queries, pool };
+        attend.write(&mut self.team, self.instructions, &self.step.spans, out);
+        Ok(())
+    }
+
+    fn run_experts(
+        &mut self,
+        experts: &mut Experts,
+        router: &mut Router,
+        input: &Rows,
+        exchange: Option<Exchange<'_, Self>>,
+    ) -> Result<()> {
+        experts.run(&mut self.team, self.instructions, &self.step, router, input, exchange)
+    }
+
+    fn add_experts(
+        &mut self,
+        experts: &mut Experts,
+        shared: Option<(&Rows, &Linear<Self>)>,
+        residual: Residual<'_, Self>,
+    ) -> Result<()> {
+        self.update(residual, |cpu, update| {
+            match shared {
+                Some((input, linear)) => cpu.multiply(input, linear, update),
+                None => update.first_mut(cpu.step.rows()).fill(0.0),
+            }
+            experts.add_to(update, cpu.step.rows());
+        })
     }
 
     fn project_logits(
@@ -235,16 +306,15 @@ impl Backend for CpuBackend {
         hidden: &Rows,
         outputs: Range<usize>,
         norm: &Norm<Self>,
-        head: &Matrix,
+        head: &Linear<Self>,
         scratch: &mut Rows,
         logits: &mut Rows,
     ) -> Result<()> {
         let rows = &self.step.output_rows[outputs];
         for (output, &row) in rows.iter().enumerate() {
-            normalise_row(hidden.row(row), norm, scratch.row_mut(output));
+            normalise_into(hidden.row(row), norm, scratch.row_mut(output));
         }
-        let product = Product { input: scratch.first(rows.len()), matrix: head, bias: None };
-        product.write(&mut self.team, self.instructions, logits);
+        Product::linear(scratch, rows.len(), head).write(&mut self.team, self.instructions, logits);
         Ok(())
     }
 

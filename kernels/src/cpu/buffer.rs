@@ -59,6 +59,14 @@ impl Rows {
         Ok(Self { width, values: Buffer::zeroed(rows, width)? })
     }
 
+    pub(super) fn rows(&self) -> usize {
+        self.values.len() / self.width
+    }
+
+    pub(super) fn range(&self, rows: &Range<usize>) -> &[f32] {
+        &self.values[rows.start * self.width..rows.end * self.width]
+    }
+
     pub(super) fn row(&self, row: usize) -> &[f32] {
         &self.values[row * self.width..][..self.width]
     }

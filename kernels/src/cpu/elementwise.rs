@@ -1,6 +1,14 @@
 //! Operations on one row, written so that the compiler vectorises them.
 
-use super::simd::{Kernel, LANES, Simd};
+use super::buffer::Rows;
+use super::simd::{InstructionSet, Kernel, LANES, Simd};
+use super::team::Team;
+use crate::Gate;
+
+/// What one element of an activation or a sample costs, in multiply-adds of a product.
+pub const ELEMENT_WORK: usize = 16;
+/// With this slope a sigmoid is close to the normal distribution.
+const GELU_SLOPE: f32 = 1.702;
 
 /// `e^x` within two units in the last place; 0 below -87, where it stops being a normal float.
 #[inline(always)]
@@ -49,13 +57,21 @@ pub fn exponentiate(scores: &mut [f32], scale: f32) -> f32 {
     for score in scores.iter_mut() {
         *score = exp((*score - best) * scale);
     }
-    reduce(scores, 0.0, |weight| weight, |sum, weight| sum + weight)
+    sum(scores)
 }
 
-pub fn rms_normalise(values: &mut [f32], weight: &[f32], epsilon: f32) {
-    let squares = reduce(values, 0.0, |value| value * value, |sum, square| sum + square);
-    let scale = (squares / values.len() as f32 + epsilon).sqrt().recip();
-    values.iter_mut().zip(weight).for_each(|(value, weight)| *value = *value * scale * weight);
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    reduce(values, 0.0, |value| value, |sum, value| sum + value)
+}
+
+pub fn sum_of_squares(values: &[f32]) -> f32 {
+    reduce(values, 0.0, |value| value * value, |sum, square| sum + square)
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    (1.0 + exp(-x)).recip()
 }
 
 /// `turns` holds a (cos, sin) pair for each element of the head's first half.
@@ -70,18 +86,52 @@ pub fn add(sums: &mut [f32], values: &[f32]) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
 }
 
-/// `silu(gate) * up`.
-pub struct Gate<'a> {
-    pub gate_and_up: &'a [f32],
-    pub out: &'a mut [f32],
+/// A NaN stays one.
+#[inline(always)]
+pub fn clamp(value: f32, least: f32, most: f32) -> f32 {
+    let raised = if value < least { least } else { value };
+    if raised > most { most } else { raised }
 }
 
-impl Kernel for Gate<'_> {
+/// A row of `gate_and_up` is twice as wide as one of `out`.
+pub fn gate_rows(
+    team: &mut Team,
+    instructions: InstructionSet,
+    gate: Gate,
+    rows: usize,
+    gate_and_up: &Rows,
+    out: &mut Rows,
+) {
+    let width = out.width;
+    let tasks = gate_and_up.first(rows).chunks(gate_and_up.width).zip(out.first_mut(rows).chunks_mut(width));
+    team.for_each(rows * width * ELEMENT_WORK, tasks, |(gate_and_up, out)| {
+        instructions.run(GateRow { gate, gate_and_up, out });
+    });
+}
+
+struct GateRow<'a> {
+    gate: Gate,
+    gate_and_up: &'a [f32],
+    out: &'a mut [f32],
+}
+
+impl Kernel for GateRow<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let (gate, up) = self.gate_and_up.split_at(self.out.len());
-        for ((out, gate), up) in self.out.iter_mut().zip(gate).zip(up) {
-            *out = gate / (1.0 + exp(-gate)) * up;
+        let (gates, ups) = self.gate_and_up.split_at(self.out.len());
+        let cells = self.out.iter_mut().zip(gates).zip(ups);
+        match self.gate {
+            Gate::Silu => {
+                for ((out, gate), up) in cells {
+                    *out = gate / (1.0 + exp(-gate)) * up;
+                }
+            }
+            Gate::ClampedGelu { limit } => {
+                for ((out, &gate), &up) in cells {
+                    let gate = clamp(gate, f32::NEG_INFINITY, limit);
+                    *out = gate * sigmoid(GELU_SLOPE * gate) * (clamp(up, -limit, limit) + 1.0);
+                }
+            }
         }
     }
 }

@@ -109,6 +109,10 @@ impl Group {
         connect().map_err(failure(&format!("cannot join the group at {address} as rank {rank} of {ranks}")))
     }
 
+    pub(super) fn rank(&self) -> usize {
+        self.rank
+    }
+
     pub(super) fn ranks(&self) -> usize {
         self.ranks
     }
@@ -139,7 +143,7 @@ impl Group {
         self.broadcast(all)
     }
 
-    fn broadcast(&mut self, values: &mut [f32]) -> Result<()> {
+    pub(super) fn broadcast(&mut self, values: &mut [f32]) -> Result<()> {
         match self.rank {
             0 => (1..self.ranks).try_for_each(|rank| self.send(rank, values)),
             _ => self.receive(0, values),

@@ -1,12 +1,14 @@
-//! `x Wᵀ + bias`, widening weights in registers. A few rows are bound by memory, and many by the multipliers.
+//! `scale * x Wᵀ + bias`, widening weights in registers. A few rows are bound by memory, and many by the multipliers.
 
 use std::ops::Range;
 
+use super::CpuBackend;
 use super::buffer::{Rows, SharedRows};
 use super::matrix::{BAND_ROWS, Matrix, Panels};
 use super::panel::{Panel, TILE_ROWS, accumulate};
 use super::simd::{Element, InstructionSet, Kernel, LANES, Simd};
 use super::team::Team;
+use crate::Linear;
 
 /// Input rows that pass over a band while it is in the cache.
 const TASK_ROWS: usize = 16 * TILE_ROWS;
@@ -18,20 +20,41 @@ pub struct Product<'a> {
     pub input: &'a [f32],
     pub matrix: &'a Matrix,
     pub bias: Option<&'a [f32]>,
+    pub scale: f32,
 }
 
-impl Product<'_> {
+impl<'a> Product<'a> {
+    pub fn plain(input: &'a [f32], matrix: &'a Matrix) -> Self {
+        Self { input, matrix, bias: None, scale: 1.0 }
+    }
+
+    pub fn linear(input: &'a Rows, rows: usize, linear: &'a Linear<CpuBackend>) -> Self {
+        assert_eq!(input.width, linear.weight.columns, "a product's input must be as wide as its matrix");
+        Self { input: input.first(rows), matrix: &linear.weight, bias: linear.bias.as_deref(), scale: linear.scale }
+    }
+
     /// Fills the leading rows and columns of `out`.
     pub fn write(&self, team: &mut Team, instructions: InstructionSet, out: &mut Rows) {
-        let (rows, bands) = (self.input.len() / self.matrix.columns, self.matrix.rows.div_ceil(BAND_ROWS));
-        let task_bands = bands.div_ceil(team.threads() * TASKS_A_THREAD);
-        let tasks = pieces(0..rows, TASK_ROWS)
-            .flat_map(|rows| pieces(0..bands, task_bands).map(move |bands| (rows.clone(), bands)));
-        let out = &SharedRows::new(out);
-        team.for_each(self.input.len() * self.matrix.rows, tasks, |(rows, bands)| {
-            instructions.run(Task { product: self, rows, bands, out });
-        });
+        write_stacked(std::slice::from_ref(self), team, instructions, out);
     }
+}
+
+/// Writes each product's rows below those of the one before. The threads share all of them at once.
+pub fn write_stacked(products: &[Product<'_>], team: &mut Team, instructions: InstructionSet, out: &mut Rows) {
+    let bands = |product: &Product<'_>| product.matrix.rows.div_ceil(BAND_ROWS);
+    let task_bands = products.iter().map(bands).sum::<usize>().div_ceil(team.threads() * TASKS_A_THREAD);
+    let out = &SharedRows::new(out);
+    let mut end = 0;
+    let tasks = products.iter().flat_map(|product| {
+        let (rows, first_out_row) = (product.input.len() / product.matrix.columns, end);
+        end += rows;
+        pieces(0..rows, TASK_ROWS).flat_map(move |rows| {
+            let task = move |bands| Task { product, rows: rows.clone(), bands, out, first_out_row };
+            pieces(0..bands(product), task_bands).map(task)
+        })
+    });
+    let work = products.iter().map(|product| product.input.len() * product.matrix.rows).sum();
+    team.for_each(work, tasks, |task| instructions.run(task));
 }
 
 pub fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
@@ -43,6 +66,7 @@ struct Task<'a> {
     rows: Range<usize>,
     bands: Range<usize>,
     out: &'a SharedRows<'a>,
+    first_out_row: usize,
 }
 
 impl Kernel for Task<'_> {
@@ -103,7 +127,8 @@ impl Task<'_> {
         let width = self.product.matrix.rows;
         let columns = first_column.min(width)..(first_column + LANES).min(width);
         // SAFETY: no two tasks have both a row and a band in common.
-        let cells = unsafe { self.out.cells(row, columns.clone()) };
+        let cells = unsafe { self.out.cells(self.first_out_row + row, columns.clone()) };
+        let sums = sums.map(|sum| sum * self.product.scale);
         match <&mut [f32; LANES]>::try_from(&mut *cells) {
             Ok(whole) => *whole = sums,
             Err(_) => cells.copy_from_slice(&sums[..columns.len()]),
@@ -149,14 +174,14 @@ mod tests {
                 for rows in [0, 1, 2, 3, 4, 5, 6, 7, 203] {
                     let input = random(4, rows * columns);
                     let mut out = Rows::new(rows, matrix.rows + 3).unwrap();
-                    Product { input: &input, matrix: &matrix, bias: Some(&bias) }.write(
+                    Product { input: &input, matrix: &matrix, bias: Some(&bias), scale: 0.5 }.write(
                         &mut team,
                         instructions,
                         &mut out,
                     );
                     for (row, input) in input.chunks(columns).enumerate() {
                         let dot = |weights: &Vec<f32>| weights.iter().zip(input).map(|(w, x)| w * x).sum::<f32>();
-                        let expected = weights.iter().zip(&bias).map(|(weights, bias)| dot(weights) + bias);
+                        let expected = weights.iter().zip(&bias).map(|(weights, bias)| 0.5 * dot(weights) + bias);
                         assert_close(out.row(row), &expected.chain([0.0; 3]).collect::<Vec<_>>(), 1e-4);
                     }
                 }
@@ -172,7 +197,7 @@ mod tests {
         let input = random(2, 20 * 300);
         let [alone, crowded] = [1, 20].map(|rows| {
             let mut out = Rows::new(rows, 70).unwrap();
-            let product = Product { input: &input[..rows * 300], matrix: &matrix, bias: None };
+            let product = Product::plain(&input[..rows * 300], &matrix);
             product.write(&mut team, InstructionSet::detect(), &mut out);
             out.row(0).to_vec()
         });

@@ -61,4 +61,8 @@ impl Step {
     pub fn rows(&self) -> usize {
         self.tokens.len()
     }
+
+    pub fn unpadded_rows(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.rows.end)
+    }
 }

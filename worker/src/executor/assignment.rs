@@ -1,12 +1,14 @@
 //! A `Load` command, checked against its checkpoint.
 
+use std::sync::Arc;
+
 use flotilla_kernels::{Capacity, Dtype};
-use flotilla_models::{self as models, Architecture, Checkpoint, Shard, TensorRank};
+use flotilla_models::{self as models, Architecture, Checkpoint, Shard, StageLayout, StageRank};
 use flotilla_proto::internal::{Load, Placement};
 
 use crate::Device;
 use crate::error::{Error, Result, require};
-use crate::loader::Loader;
+use crate::loader::{Loader, Weights};
 use crate::sequences::Stage;
 
 /// All that decides what a worker puts on its device. While it stays equal, so do the weights.
@@ -35,8 +37,8 @@ impl Assignment {
                 && (placement.stage + 1 == placement.stages) == is_last,
             "{placement:?} is not a part of a model of {all_layers} layers"
         );
-        architecture.check_tensor_ranks(placement.tensor_ranks as usize)?;
-        let tensor = TensorRank::new(placement.tensor_rank as usize, placement.tensor_ranks as usize)?;
+        let rank = stage_rank(&placement, load.redundant_experts as usize)?;
+        architecture.check_layout(rank.layout())?;
 
         let capacity = Capacity {
             tokens: load.max_step_tokens as usize,
@@ -56,7 +58,7 @@ impl Assignment {
             "float32" => Some(Dtype::F32),
             other => return Err(Error::Command(format!("{other:?} is not a dtype"))),
         };
-        let (shard, dummy_weights) = (Shard { layers, tensor }, load.dummy_weights);
+        let (shard, dummy_weights) = (Shard { layers, rank }, load.dummy_weights);
         Ok(Self { load: essence(load), architecture, shard, capacity, dtype, dummy_weights })
     }
 
@@ -75,11 +77,11 @@ impl Assignment {
         values * dtype.unwrap_or(Dtype::F32).bytes() as u64
     }
 
-    pub fn loader<'a>(&self) -> Result<Loader<'a>> {
+    pub fn loader<'a>(&mut self) -> Result<Loader<'a>> {
         if self.dummy_weights {
-            return Ok(Loader::dummy(&self.architecture, self.shard.tensor));
+            return Ok(Loader::new(Arc::new(Weights::Dummy), self.shard.rank));
         }
-        Loader::open(&Checkpoint::open(&self.load.model, &self.load.commit)?, &self.architecture, self.shard.tensor)
+        Loader::open(&Checkpoint::open(&self.load.model, &self.load.commit)?, &mut self.architecture, self.shard.rank)
     }
 
     pub fn stage(&self) -> Stage {
@@ -100,8 +102,20 @@ impl Assignment {
     }
 }
 
-/// A load without what has no bearing on the weights, such as how the other stages divide their layers.
+fn stage_rank(placement: &Placement, redundant_experts: usize) -> Result<StageRank> {
+    let Placement { tensor_rank, tensor_ranks, attention_group, attention_groups, expert_ranks, .. } = *placement;
+    let sizes @ [ranks, groups, expert_ranks] =
+        [tensor_ranks, attention_groups, expert_ranks].map(|size| size as usize);
+    require!(tensor_rank < tensor_ranks, "there is no tensor rank {tensor_rank} among {tensor_ranks}");
+    let layout = StageLayout::new(ranks, expert_ranks, groups > 1)?.with_redundant_experts(redundant_experts);
+    let is_as_told = [layout.attention_ranks(), layout.attention_groups(), layout.expert_ranks()] == sizes;
+    require!(is_as_told, "{placement:?} is not the layout of a stage");
+    Ok(layout.rank(attention_group as usize * ranks + tensor_rank as usize)?)
+}
+
+/// A load without what has no bearing on the shard, such as how the other stages divide their layers, or which
+/// experts fill its slots.
 fn essence(load: &Load) -> Load {
     let placement = load.placement.map(|placement| Placement { stage: 0, stages: 0, ..placement });
-    Load { placement, memory_utilization: 0.0, ..load.clone() }
+    Load { placement, memory_utilization: 0.0, experts: Vec::new(), ..load.clone() }
 }

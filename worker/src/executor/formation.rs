@@ -13,31 +13,36 @@ use crate::sequences::{Sequences, Stage};
 /// The groups that this rank hosts, until they form.
 pub struct Invitations<B: Backend> {
     tensor: Option<B::Invitation>,
+    exchange: Option<B::Invitation>,
     downstream: Option<B::Invitation>,
 }
 
 impl<B: Backend> Rank<B> {
     pub fn invite(&mut self) -> Result<(Invitations<B>, Loaded)> {
-        let (rank, stage) = (self.assignment.shard.tensor, self.assignment.stage());
+        let (rank, stage) = (self.assignment.shard.rank, self.assignment.stage());
         let mut invite = |hosts: bool| -> Result<_> {
             let (invitation, ticket) = hosts.then(|| self.backend.invite()).transpose()?.unzip();
             Ok((invitation, ticket.unwrap_or_default()))
         };
-        let (tensor, tensor_ticket) = invite(rank.rank() == 0 && rank.ranks() > 1)?;
+        let (tensor, tensor_ticket) = invite(rank.tensor().rank() == 0 && rank.tensor().ranks() > 1)?;
+        let (exchange, exchange_ticket) = invite(rank.attention_group() == 0 && rank.layout().attention_groups() > 1)?;
         let (downstream, downstream_ticket) = invite(stage == Stage::Earlier)?;
-        Ok((Invitations { tensor, downstream }, Loaded { tensor_ticket, downstream_ticket }))
+        Ok((Invitations { tensor, exchange, downstream }, Loaded { tensor_ticket, exchange_ticket, downstream_ticket }))
     }
 
     pub fn join(&mut self, invitations: Invitations<B>, join: &Join) -> Result<()> {
-        let (tensor, has_upstream) = (self.assignment.shard.tensor, self.assignment.shard.layers.start > 0);
+        let (rank, has_upstream) = (self.assignment.shard.rank, self.assignment.shard.layers.start > 0);
+        let (tensor, group, groups) = (rank.tensor(), rank.attention_group(), rank.layout().attention_groups());
+        require!(group == 0 || !join.exchange_ticket.is_empty(), "a join lacks the first attention group's ticket");
         require!(tensor.rank() == 0 || !join.tensor_ticket.is_empty(), "a join lacks the tensor group's ticket");
         require!(!has_upstream || !join.upstream_ticket.is_empty(), "a join lacks the previous stage's ticket");
         self.groups.suspect = FaultKind::TensorPeer;
-        self.groups.tensor = match invitations.tensor {
-            Some(invitation) => Some(self.backend.host(invitation, tensor.ranks())?),
-            None if tensor.rank() > 0 => Some(self.backend.join(&join.tensor_ticket, tensor.rank(), tensor.ranks())?),
-            None => None,
+        let mut form = |invitation: Option<B::Invitation>, ticket: &[u8], rank: usize, ranks: usize| match invitation {
+            Some(invitation) => self.backend.host(invitation, ranks).map(Some),
+            None => (rank > 0).then(|| self.backend.join(ticket, rank, ranks)).transpose(),
         };
+        self.groups.tensor = form(invitations.tensor, &join.tensor_ticket, tensor.rank(), tensor.ranks())?;
+        self.groups.exchange = form(invitations.exchange, &join.exchange_ticket, group, groups)?;
         self.groups.suspect = FaultKind::UpstreamPeer;
         self.groups.upstream = has_upstream.then(|| self.backend.join(&join.upstream_ticket, 1, 2)).transpose()?;
         self.groups.suspect = FaultKind::DownstreamPeer;
@@ -48,9 +53,10 @@ impl<B: Backend> Rank<B> {
 
     /// Connections open, and take their memory, on first use.
     pub fn warm_connections(&mut self) -> Result<()> {
-        if self.assignment.shard.tensor.ranks() > 1 || self.assignment.stage() != Stage::Only {
+        if self.assignment.shard.rank.layout().width() > 1 || self.assignment.stage() != Stage::Only {
             self.pools = self.decoder.kv_pools(&mut self.backend, 1)?;
-            self.rehearse_prompt(1)?;
+            self.rehearse_prompt(&self.in_each_group(1))?;
+            self.rehearse_unequal_groups()?;
             self.pools.clear();
         }
         Ok(())
@@ -79,17 +85,20 @@ impl<B: Backend> Rank<B> {
         let capacity = self.assignment.capacity;
         // A GPU chooses and loads its kernels on first use. The CPU would only be kept busy.
         let useful = if self.backend.memory()?.is_some() { pages * PAGE_TOKENS } else { 1 };
-        self.rehearse_prompt(useful.min(capacity.tokens).min(capacity.context))?;
+        self.rehearse_prompt(&self.in_each_group(useful.min(capacity.tokens).min(capacity.context)))?;
+        // The warm-up's tokens are nobody's.
+        self.take_expert_use()?;
 
-        let sequences =
-            Sequences::new(capacity, self.assignment.architecture.vocabulary, pages, self.assignment.stage());
+        let (vocabulary, rank) = (self.assignment.architecture.vocabulary, self.assignment.shard.rank);
+        let sequences = Sequences::new(capacity, vocabulary, pages, self.assignment.stage(), rank);
         Ok((sequences, Ready { graph_sizes: graph_sizes.into_iter().map(|size| size as u32).collect() }))
     }
 
     fn capture(&mut self, size: usize) -> Result<()> {
+        let rows = self.in_each_group(size);
         self.rehearse(&Batch { graph_size: Some(size), ..Batch::default() }, |rank| {
             let mut decode = |backend: &mut B| {
-                rank.decoder.forward(backend, &mut rank.groups, &mut rank.pools)?;
+                rank.decoder.forward(backend, &mut rank.groups, &mut rank.pools, &rows)?;
                 rank.decoder.project_logits(backend, &mut rank.groups, 0..size)
             };
             decode(&mut rank.backend)?;
@@ -99,7 +108,20 @@ impl<B: Backend> Rank<B> {
         })
     }
 
-    fn rehearse_prompt(&mut self, length: usize) -> Result<()> {
+    fn in_each_group(&self, rows: usize) -> Vec<usize> {
+        vec![rows; self.assignment.shard.rank.layout().attention_groups()]
+    }
+
+    /// Unequal parts may travel over other connections than equal ones.
+    fn rehearse_unequal_groups(&mut self) -> Result<()> {
+        let (mut lengths, capacity) = (self.in_each_group(1), self.assignment.capacity);
+        lengths[0] = capacity.tokens.min(capacity.context).min(2);
+        if lengths.len() > 1 { self.rehearse_prompt(&lengths) } else { Ok(()) }
+    }
+
+    /// `lengths` has one for each attention group.
+    fn rehearse_prompt(&mut self, lengths: &[usize]) -> Result<()> {
+        let length = lengths[self.assignment.shard.rank.attention_group()];
         let tokens = vec![0; length];
         let pages: Vec<_> = (0..length.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
         let spans = vec![Span { input: Input::Tokens(&tokens), position: 0, pages: &pages }];
@@ -115,6 +137,6 @@ impl<B: Backend> Rank<B> {
         let output = Output { row: length - 1, choice, slot: Some(Slot(0)), logprobs: None };
         let outputs = self.assignment.stage().samples().then_some(output).into_iter().collect();
         let batch = Batch { spans, outputs, graph_size: None };
-        self.rehearse(&batch, |rank| rank.run_eagerly(&batch))
+        self.rehearse(&batch, |rank| rank.run_eagerly(&batch, lengths))
     }
 }

@@ -7,23 +7,46 @@ use flotilla_models::{Dtype, Files};
 use flotilla_proto::internal::{Load, Phase};
 
 use super::{Assignment, Executor, Rank, memory};
+use crate::activity::Activity;
 use crate::downloads::Wanted;
 use crate::error::{Error, Result};
+use crate::experts::Holding;
+use crate::loader::Loader;
 
 const DOWNLOAD_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 impl<B: Backend> Executor<'_, B> {
     pub(super) fn hold(&mut self, load: &Load) -> Result<&mut Rank<B>> {
-        let held = self.rank.take_if(|rank| rank.assignment.is_for(load));
-        let rank = held.map_or_else(|| self.read(load), Ok)?;
+        let is_held = self.rank.as_ref().is_some_and(|rank| rank.assignment.is_for(load)) && self.rearrange(load)?;
+        let rank = self.rank.take_if(|_| is_held).map_or_else(|| self.read(load), Ok)?;
         Ok(self.rank.insert(rank))
+    }
+
+    /// Gives the shard that is held this load's experts. False if its files no longer have them.
+    fn rearrange(&mut self, load: &Load) -> Result<bool> {
+        let Some(rank) = &mut self.rank else { return Ok(false) };
+        let Some(weights) = rank.keeper.weights.clone() else { return Ok(true) };
+        let (activity, Assignment { architecture, shard, .. }) = (self.activity, &rank.assignment);
+        let holdings = Holding::of_shard(architecture, shard, &load.experts)?;
+        activity.enter(Phase::Loading);
+        let observer = observer(activity, load, &rank.assignment, rank.weight_bytes);
+        let mut loader = Loader::new(weights, shard.rank);
+        loader.observer = &observer;
+        match rank.arrange_experts(&loader, &holdings) {
+            Err(Error::Weights(problem)) => {
+                tracing::warn!("{problem}; loading the shard afresh");
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
     }
 
     fn read(&mut self, load: &Load) -> Result<Rank<B>> {
         let activity = self.activity;
         activity.enter(Phase::Loading);
         self.download(load)?;
-        let assignment = Assignment::new(load)?;
+        let mut assignment = Assignment::new(load)?;
+        let holdings = Holding::of_shard(&assignment.architecture, &assignment.shard, &load.experts)?;
         let mut loader = assignment.loader()?;
         let (device, shard) = (self.options.device, assignment.shard.clone());
         let weight_bytes = assignment.weight_bytes(device, &loader);
@@ -31,17 +54,14 @@ impl<B: Backend> Executor<'_, B> {
 
         // Any other shard is dropped only now, so that a load that cannot work costs nothing.
         self.rank = None;
-        let value_bytes = 2 * weight_bytes / assignment.architecture.weight_bytes(&shard, Dtype::Bf16).max(1);
-        let observer = |values| {
-            activity.note_loaded(values * value_bytes, weight_bytes);
-            if activity.has_superseded(load) { Err(superseded()) } else { Ok(()) }
-        };
+        let observer = observer(activity, load, &assignment, weight_bytes);
         loader.observer = &observer;
         let start = Instant::now();
         let backend = (self.make_backend)(&assignment)?;
-        let rank = Rank::load(assignment, &loader, weight_bytes, backend, activity.interrupt.clone())?;
-        let tensor_rank = shard.tensor.rank();
-        tracing::info!(%device, layers = ?shard.layers, tensor_rank, "loaded the shard in {:.1?}", start.elapsed());
+        let mut rank = Rank::load(assignment, &loader, weight_bytes, backend, activity.interrupt.clone())?;
+        rank.arrange_experts(&loader, &holdings)?;
+        let place = shard.rank.index();
+        tracing::info!(%device, layers = ?shard.layers, place, "loaded the shard in {:.1?}", start.elapsed());
         Ok(rank)
     }
 
@@ -58,6 +78,21 @@ impl<B: Backend> Executor<'_, B> {
             std::thread::sleep(DOWNLOAD_POLL_INTERVAL);
         }
         Err(superseded())
+    }
+}
+
+/// Shows a load's progress, and ends it once another shard is wanted.
+fn observer<'a>(
+    activity: &'a Activity,
+    load: &Load,
+    assignment: &Assignment,
+    weight_bytes: u64,
+) -> impl Fn(u64) -> Result<()> + use<'a> {
+    let value_bytes = 2 * weight_bytes / assignment.architecture.weight_bytes(&assignment.shard, Dtype::Bf16).max(1);
+    let load = Load { experts: Vec::new(), ..load.clone() };
+    move |values| {
+        activity.note_loaded(values * value_bytes, weight_bytes);
+        if activity.has_superseded(&load) { Err(superseded()) } else { Ok(()) }
     }
 }
 

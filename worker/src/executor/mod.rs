@@ -2,6 +2,7 @@
 
 mod assignment;
 mod devices;
+mod experts;
 mod formation;
 mod loading;
 mod memory;
@@ -9,7 +10,7 @@ mod rank;
 mod reporter;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 
 use flotilla_kernels::Backend;
 use flotilla_kernels::Error::{Collective, Device as DeviceFault};
@@ -97,9 +98,14 @@ impl<B: Backend> Executor<'_, B> {
     fn next_order(&mut self, orders: &Receiver<Order>) -> Option<Order> {
         loop {
             self.attempt(Self::report_steps);
+            self.attempt(Self::tend_experts);
             let in_flight = self.rank.as_ref().map_or(0, Rank::steps_in_flight);
             if in_flight == 0 {
-                return orders.recv().ok();
+                let Some(leisure) = self.leisure() else { return orders.recv().ok() };
+                match orders.recv_timeout(leisure) {
+                    Err(RecvTimeoutError::Timeout) => continue,
+                    order => return order.ok(),
+                }
             }
             if in_flight <= B::STEPS_IN_FLIGHT || self.activity.interrupt.is_raised() {
                 match orders.try_recv() {
@@ -117,8 +123,9 @@ impl<B: Backend> Executor<'_, B> {
         let Some(rank) = &mut self.rank else { return Ok(()) };
         while let Some(done) = rank.collect().inspect_err(|_| self.step = rank.oldest_step())? {
             reporter.finished(done.number);
-            if rank.assignment.stage().samples() && rank.assignment.shard.tensor.rank() == 0 {
-                reporter.send(report::Kind::StepDone(done));
+            if rank.assignment.stage().samples() && rank.assignment.shard.rank.tensor().rank() == 0 {
+                let attention_group = rank.assignment.shard.rank.attention_group() as u32;
+                reporter.send(report::Kind::StepDone(internal::StepDone { attention_group, ..done }));
             }
         }
         Ok(())
@@ -189,6 +196,14 @@ impl<B: Backend> Executor<'_, B> {
                 self.step = None;
                 self.phase = Phase::Ready(sequences);
                 return Ok(());
+            }
+            (phase @ Phase::Ready(_), command::Kind::PrepareExperts(order), Some(rank)) => {
+                self.phase = phase;
+                return rank.prepare_experts(&order);
+            }
+            (phase @ Phase::Ready(_), command::Kind::SwitchExperts(order), Some(rank)) => {
+                self.phase = phase;
+                return rank.switch_experts(order.number);
             }
             _ => return Err(Error::Command("an epoch goes load, join, allocate, then steps".into())),
         };

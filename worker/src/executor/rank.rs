@@ -9,6 +9,7 @@ use flotilla_proto::internal::{FaultKind, Step, StepDone};
 
 use super::assignment::Assignment;
 use crate::error::{Error, Result};
+use crate::experts::{Keeper, Usage};
 use crate::layers::{Decoder, Groups};
 use crate::loader::Loader;
 use crate::sequences::{Purpose, Sequences, step_done};
@@ -27,6 +28,10 @@ pub struct Rank<B: Backend> {
     pub(super) backend: B,
     pub(super) assignment: Assignment,
     pub(super) weight_bytes: u64,
+    pub(super) keeper: Keeper,
+    pub(super) usage: Usage,
+    /// A step has been queued since new experts last had their turn.
+    pub(super) has_stepped: bool,
     in_flight: VecDeque<Submitted>,
     /// When the oldest step in flight became the oldest.
     waiting_since: Instant,
@@ -49,8 +54,11 @@ impl<B: Backend> Rank<B> {
         interrupt: Interrupt,
     ) -> Result<Self> {
         let Assignment { architecture, shard, capacity, .. } = &assignment;
-        let decoder = Decoder::load(&mut backend, loader, architecture, shard.layers.clone(), capacity.context)?;
+        let decoder = Decoder::load(&mut backend, loader, architecture, shard, capacity.context)?;
         Ok(Self {
+            keeper: Keeper::new(architecture, shard, &loader.weights),
+            usage: Usage::default(),
+            has_stepped: false,
             graphs: Vec::new(),
             groups: Groups::NONE,
             pools: Vec::new(),
@@ -76,9 +84,15 @@ impl<B: Backend> Rank<B> {
     pub fn suspect(&self) -> FaultKind {
         match &self.groups {
             Groups { suspect, .. } if *suspect != FaultKind::Peer => *suspect,
-            Groups { tensor: Some(_), upstream: None, downstream: None, .. } => FaultKind::TensorPeer,
-            Groups { tensor: None, upstream: Some(_), downstream: None, .. } => FaultKind::UpstreamPeer,
-            Groups { tensor: None, upstream: None, downstream: Some(_), .. } => FaultKind::DownstreamPeer,
+            Groups { tensor, exchange, upstream: None, downstream: None, .. }
+                if tensor.is_some() || exchange.is_some() =>
+            {
+                FaultKind::TensorPeer
+            }
+            Groups { tensor: None, exchange: None, upstream: Some(_), downstream: None, .. } => FaultKind::UpstreamPeer,
+            Groups { tensor: None, exchange: None, upstream: None, downstream: Some(_), .. } => {
+                FaultKind::DownstreamPeer
+            }
             _ => FaultKind::Peer,
         }
     }
@@ -91,12 +105,13 @@ impl<B: Backend> Rank<B> {
             self.backend.reset_counts(slot, prompt, generated)?;
         }
         let batch = &plan.batch;
-        if batch.spans.is_empty() {
+        if plan.rows.is_empty() {
             self.push(Submitted { number, ticket: None, purposes: plan.purposes });
             return Ok(());
         }
-        let Some(size) = batch.graph_size else {
-            return self.enqueue(number, plan.purposes, batch, |rank| rank.run_eagerly(batch));
+        self.note_step();
+        let Some(size) = plan.graph else {
+            return self.enqueue(number, plan.purposes, batch, |rank| rank.run_eagerly(batch, &plan.rows));
         };
         let graph = self.graphs.iter().position(|(captured, _)| *captured == size);
         let graph = graph.ok_or_else(|| Error::Command(format!("there is no graph of size {size}")))?;
@@ -106,8 +121,8 @@ impl<B: Backend> Rank<B> {
         })
     }
 
-    pub(super) fn run_eagerly(&mut self, batch: &Batch<'_>) -> flotilla_kernels::Result<()> {
-        self.decoder.forward(&mut self.backend, &mut self.groups, &mut self.pools)?;
+    pub(super) fn run_eagerly(&mut self, batch: &Batch<'_>, rows: &[usize]) -> flotilla_kernels::Result<()> {
+        self.decoder.forward(&mut self.backend, &mut self.groups, &mut self.pools, rows)?;
         let (outputs, most) = (batch.outputs.len(), self.assignment.capacity.sequences);
         for slice in (0..outputs).step_by(most).map(|start| start..outputs.min(start + most)) {
             self.decoder.project_logits(&mut self.backend, &mut self.groups, slice.clone())?;
@@ -176,6 +191,7 @@ impl<B: Backend> Rank<B> {
 
     /// Lets go of all but the weights. After an error the device is in doubt, and the rank is of no further use.
     pub fn end_epoch(&mut self) -> Result<()> {
+        self.keeper.end_epoch();
         self.graphs.clear();
         self.groups = Groups::NONE;
         self.waiting_since = Instant::now();

@@ -2,110 +2,126 @@
 
 use std::ops::Range;
 
-use flotilla_kernels::{AttentionShape, Backend, Linear, Norm, Residual};
-use flotilla_models::{self as models, TensorRank};
+use flotilla_kernels::{AttentionShape, Backend, Linear, Norm, Reach, Sharpening, SparseBlocks, WideNorm};
+use flotilla_models::{self as models, NormSpan, QkNorms, TensorRank};
 
 use crate::error::Result;
 use crate::loader::Loader;
 
 pub struct Attention<B: Backend> {
     qkv: Linear<B>,
-    output: Linear<B>,
-    /// For queries and for keys.
+    /// At most one of these two is present. Each is for queries and for keys.
     head_norms: Option<(Norm<B>, Norm<B>)>,
-    workspace: usize,
+    wide_norms: Option<[WideNorm<B>; 2]>,
+    clip: Option<f32>,
+    uses_rope: bool,
+    pub output: Linear<B>,
 }
 
-/// What the attention layers of a stage share.
-pub struct Workspaces<B: Backend> {
-    rope: B::Rope,
-    by_shape: Vec<Workspace<B>>,
-}
-
-struct Workspace<B: Backend> {
+pub struct Workspace<B: Backend> {
     shape: AttentionShape,
-    kernel: B::Attention,
+    pub kernel: B::Attention,
     qkv: B::Activations,
-    attended: B::Activations,
+    pub attended: B::Activations,
 }
 
 fn shape(attention: &models::Attention, rank: TensorRank) -> AttentionShape {
     let heads = rank.heads(attention);
-    let models::Attention { head_size, scale, window, .. } = *attention;
-    AttentionShape { query_heads: heads.query.len(), kv_heads: heads.kv.len(), head_size, scale, window }
+    let reach = match attention.reach {
+        models::Reach::All => Reach::All,
+        models::Reach::Window(tokens) => Reach::Window(tokens),
+        models::Reach::Chunk(tokens) => Reach::Chunk(tokens),
+        models::Reach::Blocks(models::SparseBlocks { tokens, local, stride, head_step }) => {
+            Reach::Blocks(SparseBlocks { tokens, local, stride, head_step, first_head: heads.query.start })
+        }
+    };
+    AttentionShape {
+        query_heads: heads.query.len(),
+        kv_heads: heads.kv.len(),
+        head_size: attention.head_size,
+        scale: attention.scale,
+        reach,
+        sharpening: attention.sharpening.map(|models::Sharpening { period, strength }| Sharpening { period, strength }),
+    }
 }
 
-impl<B: Backend> Workspaces<B> {
-    pub fn new<'a>(
-        backend: &mut B,
-        layers: impl Iterator<Item = &'a models::Attention>,
-        rank: TensorRank,
-        rope: &models::Rope,
-        context: usize,
-    ) -> Result<Self> {
-        let mut by_shape: Vec<Workspace<B>> = Vec::new();
-        for shape in layers.map(|layer| shape(layer, rank)) {
-            if by_shape.iter().all(|workspace| workspace.shape != shape) {
-                by_shape.push(Workspace {
-                    shape,
-                    kernel: backend.attention(shape)?,
-                    qkv: backend.activations((shape.query_heads + 2 * shape.kv_heads) * shape.head_size)?,
-                    attended: backend.activations(shape.query_heads * shape.head_size)?,
-                });
-            }
-        }
-        Ok(Self { rope: backend.rope(rope.head_size(), &rope.table(context))?, by_shape })
+/// This rank's elements of the queries, and of the keys or the values.
+fn elements(layer: &models::Attention, rank: TensorRank) -> [Range<usize>; 2] {
+    let heads = rank.heads(layer);
+    [heads.query, heads.kv].map(|heads| heads.start * layer.head_size..heads.end * layer.head_size)
+}
+
+fn wide_norms<B: Backend>(
+    backend: &mut B,
+    loader: &Loader,
+    layer: &models::Attention,
+    norms: &QkNorms,
+) -> Result<[WideNorm<B>; 2]> {
+    let [queries, keys] = elements(layer, loader.rank.tensor());
+    let group = loader.rank.layout().ranks().filter(|other| other.attention_group() == 0);
+    let key_holders = group.filter(|other| elements(layer, other.tensor())[1] == keys).count();
+    let mut load = |norm: &models::Norm, part: &Range<usize>, first_column: usize, holders: usize| -> Result<_> {
+        Ok(WideNorm {
+            norm: loader.norm_part(backend, norm, part.clone())?,
+            columns: first_column..first_column + part.len(),
+            share: 1.0 / (norm.size * holders) as f32,
+        })
+    };
+    Ok([load(&norms.query, &queries, 0, 1)?, load(&norms.key, &keys, queries.len(), key_holders)?])
+}
+
+impl<B: Backend> Workspace<B> {
+    pub fn new(backend: &mut B, layer: &models::Attention, rank: TensorRank) -> Result<Self> {
+        let shape = shape(layer, rank);
+        Ok(Self {
+            shape,
+            kernel: backend.attention(shape)?,
+            qkv: backend.activations((shape.query_heads + 2 * shape.kv_heads) * shape.head_size)?,
+            attended: backend.activations(shape.query_heads * shape.head_size)?,
+        })
+    }
+
+    pub fn suits(&self, layer: &models::Attention, rank: TensorRank) -> bool {
+        self.shape == shape(layer, rank)
     }
 }
 
 impl<B: Backend> Attention<B> {
-    pub fn load(
-        backend: &mut B,
-        loader: &Loader,
-        layer: &models::Attention,
-        workspaces: &Workspaces<B>,
-    ) -> Result<Self> {
-        let heads = loader.rank.heads(layer);
-        let elements = |heads: Range<usize>| heads.start * layer.head_size..heads.end * layer.head_size;
-        let (queries, keys) = (elements(heads.query), elements(heads.kv));
+    pub fn load(backend: &mut B, loader: &Loader, layer: &models::Attention) -> Result<Self> {
+        let [queries, keys] = elements(layer, loader.rank.tensor());
         let parts = [(&layer.query, queries.clone()), (&layer.key, keys.clone()), (&layer.value, keys)];
-        let head_norms = match &layer.head_norms {
-            Some(norms) => Some((loader.norm(backend, &norms.query)?, loader.norm(backend, &norms.key)?)),
-            None => None,
+        let (head_norms, wide_norms) = match &layer.qk_norms {
+            None => (None, None),
+            Some(norms) if norms.span == NormSpan::AllHeads => (None, Some(wide_norms(backend, loader, layer, norms)?)),
+            Some(norms) => (Some((loader.norm(backend, &norms.query)?, loader.norm(backend, &norms.key)?)), None),
         };
-        let workspace = workspaces.by_shape.iter().position(|workspace| workspace.shape == shape(layer, loader.rank));
         Ok(Self {
             qkv: loader.split_outputs(backend, &parts)?,
-            output: loader.split_inputs(backend, &layer.output, queries)?,
             head_norms,
-            workspace: workspace.expect("the workspaces were made for this stage's layers"),
+            wide_norms,
+            clip: layer.clip,
+            uses_rope: layer.uses_rope,
+            output: loader.split_inputs(backend, &layer.output, queries)?,
         })
     }
 
-    pub fn kernel<'a>(&self, workspaces: &'a Workspaces<B>) -> &'a B::Attention {
-        &workspaces.by_shape[self.workspace].kernel
-    }
-
-    /// Reads `normed`, and leaves its result in the workspace for [`Self::add`].
     pub fn compute(
         &self,
         backend: &mut B,
-        workspaces: &mut Workspaces<B>,
+        Workspace { kernel, qkv, attended, .. }: &mut Workspace<B>,
+        rope: &B::Rope,
         normed: &B::Normed,
         pool: &mut B::KvPool,
+        group: Option<&mut B::Group>,
     ) -> flotilla_kernels::Result<()> {
-        let Workspace { kernel, qkv, attended, .. } = &mut workspaces.by_shape[self.workspace];
         backend.project(normed, &self.qkv, qkv)?;
+        if let Some(norms) = &self.wide_norms {
+            backend.normalise_wide(qkv, norms, group)?;
+        }
+        if let Some(limit) = self.clip {
+            backend.clamp(qkv, limit)?;
+        }
         let head_norms = self.head_norms.as_ref().map(|(query, key)| (query, key));
-        backend.attend(kernel, &workspaces.rope, head_norms, qkv, pool, attended)
-    }
-
-    pub fn add(
-        &self,
-        backend: &mut B,
-        workspaces: &Workspaces<B>,
-        to: Residual<'_, B>,
-    ) -> flotilla_kernels::Result<()> {
-        backend.project_residual(&workspaces.by_shape[self.workspace].attended, &self.output, to)
+        backend.attend(kernel, self.uses_rope.then_some(rope), head_norms, qkv, pool, attended)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flotilla_kernels::{Backend, Norm};
+use flotilla_kernels::{Backend, Linear, Norm};
 use flotilla_models::Architecture;
 
 use crate::error::Result;
@@ -16,10 +16,21 @@ pub struct Head<B: Backend> {
     pub logits: B::Logits,
 }
 
+/// This rank's tokens of the head's matrix, with the head's multiplier and the tokens that it excludes.
+pub fn load_table<B: Backend>(backend: &mut B, loader: &Loader, architecture: &Architecture) -> Result<Linear<B>> {
+    let (head, tokens) = (&architecture.head, loader.rank.tensor().vocabulary(architecture.vocabulary));
+    let mut bias = None;
+    for token in head.excluded_tokens.iter().filter(|token| tokens.contains(token)) {
+        bias.get_or_insert_with(|| vec![0.0; tokens.len()])[token - tokens.start] = f32::NEG_INFINITY;
+    }
+    let bias = bias.map(|bias| backend.vector(&bias)).transpose()?;
+    Ok(Linear { weight: loader.table(backend, architecture.head_weight())?, bias, scale: head.scale })
+}
+
 impl<B: Backend> Head<B> {
     pub fn load(backend: &mut B, loader: &Loader, architecture: &Architecture) -> Result<Self> {
-        let width = loader.rank.vocabulary_width(architecture.vocabulary);
-        let parts = match loader.rank.ranks() {
+        let width = loader.rank.tensor().vocabulary_width(architecture.vocabulary);
+        let parts = match loader.rank.tensor().ranks() {
             1 => None,
             ranks => Some((backend.logits(width)?, backend.logits(width * ranks)?)),
         };
@@ -35,7 +46,7 @@ impl<B: Backend> Head<B> {
     pub fn project(
         &mut self,
         backend: &mut B,
-        table: &B::Matrix,
+        table: &Linear<B>,
         hidden: &B::Activations,
         outputs: Range<usize>,
         group: Option<&mut B::Group>,

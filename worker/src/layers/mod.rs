@@ -3,22 +3,28 @@
 mod attention;
 mod feed_forward;
 mod head;
+mod latent;
+mod mixer;
 
 use std::ops::Range;
 
-use flotilla_kernels::{Backend, Norm, Residual};
-use flotilla_models::{self as models, Architecture, Mixer};
+use flotilla_kernels::{Backend, Exchange, Linear, Norm, Residual};
+use flotilla_models::{self as models, Architecture, Shard};
 use flotilla_proto::internal::FaultKind;
 
 use crate::error::Result;
 use crate::loader::Loader;
-use attention::Attention;
+pub use feed_forward::ExpertPool;
 use feed_forward::FeedForward;
 use head::Head;
+use mixer::Mixer;
 
 /// The ranks that this one exchanges data with.
 pub struct Groups<B: Backend> {
+    /// Its attention group.
     pub tensor: Option<B::Group>,
+    /// The ranks that have its place in the other attention groups.
+    pub exchange: Option<B::Group>,
     pub upstream: Option<B::Group>,
     pub downstream: Option<B::Group>,
     /// Which of them a collective that fails now belongs to.
@@ -26,7 +32,8 @@ pub struct Groups<B: Backend> {
 }
 
 impl<B: Backend> Groups<B> {
-    pub const NONE: Self = Self { tensor: None, upstream: None, downstream: None, suspect: FaultKind::Peer };
+    pub const NONE: Self =
+        Self { tensor: None, exchange: None, upstream: None, downstream: None, suspect: FaultKind::Peer };
 }
 
 /// What one stage hands to the next.
@@ -41,90 +48,122 @@ impl<B: Backend> Boundary<B> {
     }
 }
 
+/// The norms around a mixer or a feed-forward block.
+struct Norms<B: Backend> {
+    before: Norm<B>,
+    after: Option<Norm<B>>,
+}
+
+impl<B: Backend> Norms<B> {
+    fn load(backend: &mut B, loader: &Loader, before: &models::Norm, after: Option<&models::Norm>) -> Result<Self> {
+        let after = after.map(|norm| loader.norm(backend, norm)).transpose()?;
+        Ok(Self { before: loader.norm(backend, before)?, after })
+    }
+}
+
 struct Layer<B: Backend> {
-    mixer_norm: Norm<B>,
-    mixer: Attention<B>,
-    feed_forward_norm: Norm<B>,
+    mixer_norms: Norms<B>,
+    mixer: Mixer<B>,
+    feed_forward_norms: Norms<B>,
     feed_forward: FeedForward<B>,
 }
 
 pub struct Decoder<B: Backend> {
-    /// In the first stage.
-    embedding: Option<B::Matrix>,
+    /// In the first stage. Its bias and scale are the head's, where it serves as that too.
+    embedding: Option<Linear<B>>,
+    embedding_scale: f32,
     /// The token of this rank's first row of the embedding.
     first_token: usize,
     layers: Vec<Layer<B>>,
     /// In the last stage, with its matrix unless that is this stage's embedding.
-    head: Option<(Head<B>, Option<B::Matrix>)>,
+    head: Option<(Head<B>, Option<Linear<B>>)>,
     boundary: Boundary<B>,
     normed: B::Normed,
-    attention: attention::Workspaces<B>,
-    feed_forward: Vec<feed_forward::Workspace<B>>,
+    /// For a block's result, where a norm follows the block.
+    unnormed: Option<B::Activations>,
+    mixers: mixer::Workspaces<B>,
+    feed_forward: feed_forward::Workspaces<B>,
 }
 
 impl<B: Backend> Decoder<B> {
-    /// `range` holds at least one of the architecture's layers.
+    /// Loads all but the routed experts. The shard holds at least one of the architecture's layers.
     pub fn load(
         backend: &mut B,
         loader: &Loader,
         architecture: &Architecture,
-        range: Range<usize>,
+        shard: &Shard,
         context: usize,
     ) -> Result<Self> {
-        let described = &architecture.layers[range.clone()];
+        let (described, rank) = (&architecture.layers[shard.layers.clone()], shard.rank.tensor());
         // Before the weights, so that kernels compile while they load.
-        let mixers = described.iter().map(|models::Layer { mixer: Mixer::Attention(mixer), .. }| mixer);
-        let attention = attention::Workspaces::new(backend, mixers, loader.rank, &architecture.rope, context)?;
+        let mixers = described.iter().map(|layer| &layer.mixer);
+        let mixers = mixer::Workspaces::new(backend, mixers, rank, &architecture.rope, context)?;
+        let mut feed_forward = feed_forward::Workspaces::new(backend, architecture, shard)?;
 
-        let embedding = (range.start == 0).then(|| loader.table(backend, &architecture.embedding)).transpose()?;
-        let (mut layers, mut feed_forward) = (Vec::new(), Vec::new());
-        for layer in described {
-            let (Mixer::Attention(mixer), models::FeedForward::Dense(dense)) = (&layer.mixer, &layer.feed_forward);
+        let (embeds, samples) = (shard.layers.start == 0, shard.layers.end == architecture.layers.len());
+        let shares_table = embeds && samples && architecture.head.is_tied();
+        let embedding = match (embeds, shares_table) {
+            (false, _) => None,
+            (_, true) => Some(head::load_table(backend, loader, architecture)?),
+            _ => Some(Linear { weight: loader.table(backend, &architecture.embedding)?, bias: None, scale: 1.0 }),
+        };
+        let mut layers = Vec::new();
+        for (number, layer) in shard.layers.clone().zip(described) {
+            let models::Layer { mixer_norm, mixer_post_norm, feed_forward_norm, feed_forward_post_norm, .. } = layer;
             layers.push(Layer {
-                mixer_norm: loader.norm(backend, &layer.mixer_norm)?,
-                mixer: Attention::load(backend, loader, mixer, &attention)?,
-                feed_forward_norm: loader.norm(backend, &layer.feed_forward_norm)?,
-                feed_forward: FeedForward::load(backend, loader, dense, &mut feed_forward)?,
+                mixer_norms: Norms::load(backend, loader, mixer_norm, mixer_post_norm.as_ref())?,
+                mixer: Mixer::load(backend, loader, &layer.mixer, &mixers)?,
+                feed_forward_norms: Norms::load(backend, loader, feed_forward_norm, feed_forward_post_norm.as_ref())?,
+                feed_forward: FeedForward::load(backend, loader, (number, &layer.feed_forward), &mut feed_forward)?,
             });
         }
         let mut head = None;
-        if range.end == architecture.layers.len() {
-            let shares_embedding = embedding.is_some() && architecture.head == models::Head::Tied;
-            let table = (!shares_embedding).then(|| loader.table(backend, architecture.head_weight())).transpose()?;
+        if samples {
+            let table = (!shares_table).then(|| head::load_table(backend, loader, architecture)).transpose()?;
             head = Some((Head::load(backend, loader, architecture)?, table));
         }
+        let has_post_norms =
+            layers.iter().any(|layer| layer.mixer_norms.after.is_some() || layer.feed_forward_norms.after.is_some());
         Ok(Self {
             embedding,
-            first_token: loader.rank.vocabulary(architecture.vocabulary).start,
+            embedding_scale: architecture.embedding_scale,
+            first_token: rank.vocabulary(architecture.vocabulary).start,
             layers,
             head,
             boundary: Boundary { hidden: backend.activations(architecture.hidden_size)? },
             normed: backend.normed(architecture.hidden_size)?,
-            attention,
+            unnormed: has_post_norms.then(|| backend.activations(architecture.hidden_size)).transpose()?,
+            mixers,
             feed_forward,
         })
     }
 
+    pub fn expert_pool(&mut self) -> Option<&mut ExpertPool<B>> {
+        self.feed_forward.pool.as_mut()
+    }
+
     /// The bytes of one page in all of this stage's layers.
     pub fn page_bytes(&self, backend: &B) -> usize {
-        self.layers.iter().map(|layer| backend.page_bytes(layer.mixer.kernel(&self.attention))).sum()
+        self.layers.iter().map(|layer| backend.page_bytes(layer.mixer.kernel(&self.mixers))).sum()
     }
 
     /// One for each layer.
     pub fn kv_pools(&self, backend: &mut B, pages: usize) -> flotilla_kernels::Result<Vec<B::KvPool>> {
-        self.layers.iter().map(|layer| backend.kv_pool(layer.mixer.kernel(&self.attention), pages)).collect()
+        self.layers.iter().map(|layer| backend.kv_pool(layer.mixer.kernel(&self.mixers), pages)).collect()
     }
 
-    /// Takes the current batch from its tokens or the previous stage, through the layers, to the next stage.
+    /// Takes the current batch from its tokens or the previous stage, through the layers, to the next stage. `rows`
+    /// holds the token rows of each attention group.
     pub fn forward(
         &mut self,
         backend: &mut B,
         groups: &mut Groups<B>,
         pools: &mut [B::KvPool],
+        rows: &[usize],
     ) -> flotilla_kernels::Result<()> {
         groups.suspect = FaultKind::TensorPeer;
         if let Some(table) = &self.embedding {
-            backend.embed(table, self.first_token, &mut self.boundary.hidden)?;
+            backend.embed(&table.weight, self.first_token, self.embedding_scale, &mut self.boundary.hidden)?;
             if let Some(group) = &mut groups.tensor {
                 backend.all_reduce(group, &mut self.boundary.hidden)?;
             }
@@ -135,19 +174,26 @@ impl<B: Backend> Decoder<B> {
         }
 
         let (hidden, normed) = (&mut self.boundary.hidden, &mut self.normed);
-        backend.normalise(hidden, &self.layers[0].mixer_norm, normed)?;
+        backend.normalise(hidden, &self.layers[0].mixer_norms.before, normed)?;
         for (index, (layer, pool)) in self.layers.iter().zip(pools).enumerate() {
-            layer.mixer.compute(backend, &mut self.attention, normed, pool)?;
-            let next = Some((&layer.feed_forward_norm, &mut *normed));
-            layer.mixer.add(backend, &self.attention, Residual { hidden, group: groups.tensor.as_mut(), next })?;
+            layer.mixer.compute(backend, &mut self.mixers, normed, pool, groups.tensor.as_mut())?;
+            let residual = Residual {
+                hidden,
+                group: groups.tensor.as_mut(),
+                post_norm: layer.mixer_norms.after.as_ref().zip(self.unnormed.as_mut()),
+                next: Some((&layer.feed_forward_norms.before, &mut *normed)),
+            };
+            layer.mixer.add(backend, &self.mixers, residual)?;
 
-            layer.feed_forward.compute(backend, &mut self.feed_forward, normed)?;
-            let next = self.layers.get(index + 1).map(|next| (&next.mixer_norm, &mut *normed));
-            layer.feed_forward.add(
-                backend,
-                &self.feed_forward,
-                Residual { hidden, group: groups.tensor.as_mut(), next },
-            )?;
+            let exchange = groups.exchange.as_mut().map(|group| Exchange { group, rows });
+            layer.feed_forward.compute(backend, &mut self.feed_forward, normed, exchange)?;
+            let residual = Residual {
+                hidden,
+                group: groups.tensor.as_mut(),
+                post_norm: layer.feed_forward_norms.after.as_ref().zip(self.unnormed.as_mut()),
+                next: self.layers.get(index + 1).map(|next| (&next.mixer_norms.before, &mut *normed)),
+            };
+            layer.feed_forward.add(backend, &mut self.feed_forward, residual)?;
         }
 
         let Some(edge) = &mut groups.downstream else { return Ok(()) };

@@ -1,9 +1,13 @@
-//! A checkpoint's mapped safetensors files, checked against its architecture.
+//! A checkpoint's safetensors files, checked against its architecture.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use flotilla_kernels::Dtype;
 use flotilla_models::{Architecture, Checkpoint};
@@ -17,8 +21,17 @@ use crate::error::{Error, Result};
 const LENGTH_BYTES: usize = 8;
 
 pub struct TensorFiles {
+    /// Empty once the shard has been loaded. A later read then fails, and does not fault, if its file has been cut.
     maps: Vec<Mmap>,
-    tensors: HashMap<String, Location>,
+    files: Arc<[OpenFile]>,
+    tensors: Arc<HashMap<String, Location>>,
+}
+
+/// It can be read even after it has been deleted or replaced.
+struct OpenFile {
+    path: PathBuf,
+    file: File,
+    modified: SystemTime,
 }
 
 struct Location {
@@ -31,20 +44,37 @@ fn problem(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::Weights(format!("{}: {problem}", path.display()))
 }
 
-#[allow(unsafe_code)]
-fn map(path: &Path) -> std::io::Result<Mmap> {
-    // SAFETY: a checkpoint is not rewritten while it loads, and the map does not outlive the load.
-    unsafe { Mmap::map(&File::open(path)?) }
+impl OpenFile {
+    #[allow(unsafe_code)]
+    fn map(path: &Path) -> std::io::Result<(Self, Mmap)> {
+        let file = File::open(path)?;
+        // SAFETY: a checkpoint is not rewritten while it loads, and the map does not outlive the load.
+        let map = unsafe { Mmap::map(&file)? };
+        Ok((Self { path: path.into(), modified: file.metadata()?.modified()?, file }, map))
+    }
+
+    fn read(&self, range: Range<usize>) -> std::io::Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len()];
+        self.file.read_exact_at(&mut bytes, range.start as u64)?;
+        if self.file.metadata()?.modified()? != self.modified {
+            return Err(std::io::Error::other("it has been written to since the model was loaded"));
+        }
+        Ok(bytes)
+    }
+}
+
+fn unreadable(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
+    move |error| problem(path, format!("cannot be read: {error}"))
 }
 
 impl TensorFiles {
     /// Checks the whole checkpoint, so that every rank gives the same verdict before any of them reads a weight.
-    pub fn open(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<Self> {
+    pub fn open(checkpoint: &Checkpoint, architecture: &mut Architecture) -> Result<Self> {
         let paths: Vec<PathBuf> = checkpoint.weight_files()?;
-        let mut maps = Vec::new();
+        let (mut files, mut maps) = (Vec::new(), Vec::new());
         let mut stored: BTreeMap<String, (usize, usize, TensorInfo)> = BTreeMap::new();
         for (file, path) in paths.iter().enumerate() {
-            let map = map(path).map_err(|error| problem(path, format!("cannot be read: {error}")))?;
+            let (open, map) = OpenFile::map(path).map_err(unreadable(path))?;
             let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| {
                 problem(path, format!("is not a sound safetensors file ({error}); copy or download it again"))
             })?;
@@ -55,8 +85,10 @@ impl TensorFiles {
                     return Err(problem(path, format!("tensor {name:?} is also in {}", paths[other].display())));
                 }
             }
+            files.push(open);
             maps.push(map);
         }
+        *architecture = architecture.clone().stored_as(|name| Some(stored.get(name)?.2.shape.clone()));
 
         let mut tensors = HashMap::new();
         for wanted in architecture.tensors() {
@@ -83,12 +115,29 @@ impl TensorFiles {
             let message = format!("tensor {name:?} has no place in the {family} model that config.json describes");
             return Err(problem(&paths[*file], message));
         }
-        Ok(Self { maps, tensors })
+        Ok(Self { maps, files: files.into(), tensors: tensors.into() })
+    }
+
+    pub fn unmapped(&self) -> Self {
+        Self { maps: Vec::new(), files: Arc::clone(&self.files), tensors: Arc::clone(&self.tensors) }
+    }
+
+    pub fn main_dtype(&self) -> Option<Dtype> {
+        let values = |dtype: &Dtype| {
+            let tensors = self.tensors.values().filter(|tensor| tensor.dtype == *dtype);
+            tensors.map(|tensor| tensor.bytes.len() / dtype.bytes()).sum::<usize>()
+        };
+        [Dtype::Bf16, Dtype::F16, Dtype::F32].into_iter().max_by_key(values)
     }
 
     /// `name` is one of the architecture's tensors.
-    pub fn tensor(&self, name: &str) -> (Dtype, &[u8]) {
+    pub fn read(&self, name: &str, elements: Range<usize>) -> Result<(Dtype, Cow<'_, [u8]>)> {
         let Location { file, bytes, dtype } = &self.tensors[name];
-        (*dtype, &self.maps[*file][bytes.clone()])
+        let range = bytes.start + elements.start * dtype.bytes()..bytes.start + elements.end * dtype.bytes();
+        let bytes = match self.maps.get(*file) {
+            Some(map) => Cow::Borrowed(&map[range]),
+            None => Cow::Owned(self.files[*file].read(range).map_err(unreadable(&self.files[*file].path))?),
+        };
+        Ok((*dtype, bytes))
     }
 }

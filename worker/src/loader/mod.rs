@@ -1,63 +1,73 @@
 //! The one loader: a layer names a parameter and its split, and gets this rank's slice on the device.
 
 mod files;
+mod weights;
 
 use std::cell::Cell;
-use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::sync::Arc;
 
-use flotilla_kernels::{Backend, Dtype, Linear, Norm, StoredBlock, WeightBlock};
-use flotilla_models::{Architecture, Checkpoint, Projection, TensorRank};
+use flotilla_kernels::{Backend, Dtype, Linear, Norm, NormKind};
+use flotilla_models::{self as models, Architecture, Checkpoint, ExpertParameters, Parameter, Projection, StageRank};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use files::TensorFiles;
-
-const DUMMY_STD: f32 = 0.02;
-
-/// The part of an `[out, in]` matrix that a rank holds.
-#[derive(Clone)]
-enum Split {
-    Rows(Range<usize>),
-    Columns(Range<usize>),
-}
+use weights::Piece;
+pub use weights::{ExpertSlice, Weights};
 
 /// Is told the values read so far before each matrix, and may stop the load.
 pub type Observer<'a> = &'a dyn Fn(u64) -> Result<()>;
 
 pub struct Loader<'a> {
-    /// None for dummy weights.
-    files: Option<TensorFiles>,
-    shapes: HashMap<String, Vec<usize>>,
-    pub rank: TensorRank,
+    pub weights: Arc<Weights>,
+    pub rank: StageRank,
     pub observer: Observer<'a>,
     values_read: Cell<u64>,
 }
 
 impl Loader<'_> {
-    pub fn open(checkpoint: &Checkpoint, architecture: &Architecture, rank: TensorRank) -> Result<Self> {
-        Ok(Self { files: Some(TensorFiles::open(checkpoint, architecture)?), ..Self::dummy(architecture, rank) })
+    pub fn new(weights: Arc<Weights>, rank: StageRank) -> Self {
+        Self { weights, rank, observer: &|_| Ok(()), values_read: Cell::new(0) }
     }
 
-    /// Random matrices that are the same under every layout, and vectors of ones.
-    pub fn dummy(architecture: &Architecture, rank: TensorRank) -> Self {
-        let shapes = architecture.tensors().into_iter().map(|tensor| (tensor.name, tensor.shape)).collect();
-        Self { files: None, shapes, rank, observer: &|_| Ok(()), values_read: Cell::new(0) }
+    /// Also has the architecture follow the way in which the checkpoint stores its experts.
+    pub fn open(checkpoint: &Checkpoint, architecture: &mut Architecture, rank: StageRank) -> Result<Self> {
+        Ok(Self::new(Arc::new(Weights::Files(TensorFiles::open(checkpoint, architecture)?)), rank))
     }
 
-    /// The type of the largest tensor in the files.
+    /// The type that most of the files' values have.
     pub fn stored_dtype(&self) -> Option<Dtype> {
-        let (name, _) = self.shapes.iter().max_by_key(|&(name, shape)| (shape.iter().product::<usize>(), name))?;
-        self.files.as_ref().map(|files| files.tensor(name).0)
+        match &*self.weights {
+            Weights::Files(files) => files.main_dtype(),
+            Weights::Dummy => None,
+        }
     }
 
-    pub fn norm<B: Backend>(&self, backend: &mut B, norm: &flotilla_models::Norm) -> Result<Norm<B>> {
-        Ok(Norm { weight: backend.vector(&self.values(&norm.weight))?, epsilon: norm.epsilon })
+    pub fn norm<B: Backend>(&self, backend: &mut B, norm: &models::Norm) -> Result<Norm<B>> {
+        self.norm_part(backend, norm, 0..norm.size)
+    }
+
+    /// With the weights of these columns only.
+    pub fn norm_part<B: Backend>(&self, backend: &mut B, norm: &models::Norm, part: Range<usize>) -> Result<Norm<B>> {
+        let kind = match norm.kind {
+            models::NormKind::Rms => NormKind::Rms,
+            models::NormKind::Centred => NormKind::Centred,
+            models::NormKind::Identity => NormKind::Identity,
+        };
+        let weight = norm.weight.as_ref().map_or_else(|| Ok(vec![1.0; norm.size]), |weight| self.values(weight))?;
+        let bias = norm.bias.as_ref().map(|bias| self.values(bias)).transpose()?;
+        let bias = bias.map(|bias| backend.vector(&bias[part.clone()])).transpose()?;
+        Ok(Norm { kind, weight: backend.vector(&weight[part])?, bias, epsilon: norm.epsilon })
     }
 
     /// This rank's tokens of an embedding or a head.
-    pub fn table<B: Backend>(&self, backend: &mut B, name: &str) -> Result<B::Matrix> {
-        self.matrix(backend, &[(name, Split::Rows(self.rank.vocabulary(self.shapes[name][0])))])
+    pub fn table<B: Backend>(&self, backend: &mut B, table: &Parameter) -> Result<B::Matrix> {
+        self.stack(backend, &[(table, self.rank.tensor().vocabulary(table.rows()))])
+    }
+
+    /// A projection that every rank computes in full.
+    pub fn whole<B: Backend>(&self, backend: &mut B, projection: &Projection) -> Result<Linear<B>> {
+        self.split_outputs(backend, &[(projection, 0..projection.weight.rows())])
     }
 
     /// Fuses projections of one input, of which this rank computes these outputs.
@@ -66,14 +76,21 @@ impl Loader<'_> {
         backend: &mut B,
         parts: &[(&Projection, Range<usize>)],
     ) -> Result<Linear<B>> {
-        let weights: Vec<_> = parts.iter().map(|(part, rows)| (&*part.weight, Split::Rows(rows.clone()))).collect();
-        let biases = parts.iter().flat_map(|(part, rows)| match &part.bias {
-            Some(name) => self.values(name)[rows.clone()].to_vec(),
-            None => vec![0.0; rows.len()],
-        });
-        let has_bias = parts.iter().any(|(part, _)| part.bias.is_some());
-        let bias = has_bias.then(|| backend.vector(&biases.collect::<Vec<_>>())).transpose()?;
-        Ok(Linear { weight: self.matrix(backend, &weights)?, bias })
+        let scale = parts[0].0.scale;
+        let mut biases = Vec::new();
+        for (part, rows) in parts {
+            if part.scale != scale {
+                let name = &part.weight.tensor.name;
+                return Err(Error::Weights(format!("{name:?} is computed with a projection of another multiplier")));
+            }
+            match self.scaled_bias(part)? {
+                Some(bias) => biases.extend(&bias[rows.clone()]),
+                None => biases.resize(biases.len() + rows.len(), 0.0),
+            }
+        }
+        let bias = parts.iter().any(|(part, _)| part.bias.is_some()).then(|| backend.vector(&biases)).transpose()?;
+        let weights: Vec<_> = parts.iter().map(|(part, rows)| (&part.weight, rows.clone())).collect();
+        Ok(Linear { weight: self.stack(backend, &weights)?, bias, scale })
     }
 
     /// A projection of which this rank has these inputs. The ranks' results are summed, so one alone adds the bias.
@@ -83,47 +100,43 @@ impl Loader<'_> {
         projection: &Projection,
         inputs: Range<usize>,
     ) -> Result<Linear<B>> {
-        let bias = projection.bias.as_ref().filter(|_| self.rank.rank() == 0);
-        let bias = bias.map(|name| backend.vector(&self.values(name))).transpose()?;
-        Ok(Linear { weight: self.matrix(backend, &[(&projection.weight, Split::Columns(inputs))])?, bias })
+        let bias = self.scaled_bias(projection)?.filter(|_| self.rank.tensor().rank() == 0);
+        let bias = bias.map(|bias| backend.vector(&bias)).transpose()?;
+        let pieces = self.weights.slice(&projection.weight, 0..projection.weight.rows(), inputs.clone())?;
+        Ok(Linear { weight: self.matrix(backend, inputs.len(), &pieces)?, bias, scale: projection.scale })
     }
 
-    /// Stacks slices that are equally wide.
-    fn matrix<B: Backend>(&self, backend: &mut B, parts: &[(&str, Split)]) -> Result<B::Matrix> {
-        let (widths, blocks): (Vec<_>, Vec<_>) =
-            parts.iter().map(|(name, split)| self.slice(name, split.clone())).unzip();
-        (self.observer)(self.values_read.get())?;
-        let rows: usize = blocks.iter().map(WeightBlock::rows).sum();
-        self.values_read.update(|values| values + (rows * widths[0]) as u64);
-        Ok(backend.matrix(widths[0], &blocks)?)
-    }
-
-    /// The slice's width and its contents.
-    fn slice(&self, name: &str, split: Split) -> (usize, WeightBlock<'_>) {
-        let (height, row_stride) = (self.shapes[name][0], self.shapes[name][1]);
-        let (rows, columns) = match split {
-            Split::Rows(rows) => (rows, 0..row_stride),
-            Split::Columns(columns) => (0..height, columns),
-        };
-        let (first, rows) = (rows.start * row_stride + columns.start, rows.len());
-        let block = match &self.files {
-            Some(files) => {
-                let (dtype, bytes) = files.tensor(name);
-                WeightBlock::Stored(StoredBlock { dtype, bytes: &bytes[first * dtype.bytes()..], rows, row_stride })
-            }
-            None => {
-                let mut seed = DefaultHasher::new();
-                name.hash(&mut seed);
-                WeightBlock::Random { rows, seed: seed.finish(), std: DUMMY_STD, first_index: first as u64, row_stride }
-            }
-        };
-        (columns.len(), block)
-    }
-
-    fn values(&self, name: &str) -> Vec<f32> {
-        match self.files.as_ref().map(|files| files.tensor(name)) {
-            Some((dtype, bytes)) => dtype.widen(bytes).collect(),
-            None => vec![1.0; self.shapes[name][0]],
+    /// One matrix of these rows of equally wide parameters.
+    pub fn stack<B: Backend>(&self, backend: &mut B, parts: &[(&Parameter, Range<usize>)]) -> Result<B::Matrix> {
+        let (columns, mut pieces) = (parts[0].0.columns, Vec::new());
+        for (parameter, rows) in parts {
+            pieces.extend(self.weights.slice(parameter, rows.clone(), 0..columns)?);
         }
+        self.matrix(backend, columns, &pieces)
+    }
+
+    pub fn expert(&self, expert: &ExpertParameters) -> Result<ExpertSlice<'_>> {
+        let slice = self.weights.expert(expert, self.rank.expert_slice())?;
+        self.count(slice.values).map(|()| slice)
+    }
+
+    fn matrix<B: Backend>(&self, backend: &mut B, columns: usize, pieces: &[Piece<'_>]) -> Result<B::Matrix> {
+        let blocks: Vec<_> = pieces.iter().map(Piece::block).collect();
+        self.count(blocks.iter().map(|block| (block.rows() * columns) as u64).sum())?;
+        Ok(backend.matrix(columns, &blocks)?)
+    }
+
+    fn count(&self, values: u64) -> Result<()> {
+        (self.observer)(self.values_read.replace(self.values_read.get() + values))
+    }
+
+    fn scaled_bias(&self, projection: &Projection) -> Result<Option<Vec<f32>>> {
+        let Some(bias) = &projection.bias else { return Ok(None) };
+        Ok(Some(self.values(bias)?.into_iter().map(|value| value * projection.scale).collect()))
+    }
+
+    /// Dummy vectors are ones.
+    fn values(&self, vector: &Parameter) -> Result<Vec<f32>> {
+        Ok(self.weights.vector(vector)?.unwrap_or_else(|| vec![1.0; vector.rows()]))
     }
 }

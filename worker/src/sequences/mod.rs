@@ -4,6 +4,7 @@ mod results;
 mod sampling;
 
 use flotilla_kernels::{Batch, Capacity, Choice, Input, Output, PAGE_TOKENS, PageId, Slot, Span};
+use flotilla_models::StageRank;
 use flotilla_proto::internal::{self as wire, Admission};
 
 use crate::error::{Error, Result, require};
@@ -46,12 +47,17 @@ pub struct Sequences {
     vocabulary: usize,
     pages: usize,
     stage: Stage,
+    rank: StageRank,
     steps: u64,
 }
 
 /// One step's work, in the back end's terms.
 pub struct Plan<'a> {
     pub batch: Batch<'a>,
+    /// The token rows of each attention group, padding included. Empty if no group has anything to run.
+    pub rows: Vec<usize>,
+    /// The size of the graph to replay.
+    pub graph: Option<usize>,
     /// One for each output.
     pub purposes: Vec<(Slot, Purpose)>,
     /// The prompt and the generated tokens of each new sequence that has penalties.
@@ -71,17 +77,17 @@ fn pairs<'a>(name: &str, slots: &'a [u32], values: &'a [u32]) -> Result<impl Ite
 }
 
 impl Sequences {
-    pub fn new(capacity: Capacity, vocabulary: usize, pages: usize, stage: Stage) -> Self {
-        Self { slots: (0..capacity.sequences).map(|_| None).collect(), capacity, vocabulary, pages, stage, steps: 0 }
+    pub fn new(capacity: Capacity, vocabulary: usize, pages: usize, stage: Stage, rank: StageRank) -> Self {
+        let slots = (0..capacity.sequences).map(|_| None).collect();
+        Self { slots, capacity, vocabulary, pages, stage, rank, steps: 0 }
     }
 
     /// Applies a step's changes, and takes its runs as done. After an error the table is of no further use.
-    pub fn advance(&mut self, step: wire::Step) -> Result<Plan<'_>> {
+    pub fn advance(&mut self, mut step: wire::Step) -> Result<Plan<'_>> {
         self.steps += 1;
         require!(step.number == self.steps, "step {} came where step {} was due", step.number, self.steps);
-        let [batch] = <[_; 1]>::try_from(step.batches).map_err(|batches| {
-            Error::Command(format!("a step has {} batches for one attention group", batches.len()))
-        })?;
+        let rows = self.rows(&step)?;
+        let batch = step.batches.swap_remove(self.rank.attention_group());
 
         for &slot in &batch.dropped_slots {
             self.sequence(slot)?;
@@ -99,18 +105,15 @@ impl Sequences {
             require!(sequence.tokens.len() + 1 == sequence.length, "slot {slot} has no sample to accept");
             sequence.tokens.push(token);
         }
-        let mut rows = 0;
         for (slot, count) in pairs("run counts", &batch.run_slots, &batch.run_counts)? {
             self.run(slot, count as usize)?;
-            rows += count as usize;
         }
-        require!(rows <= self.capacity.tokens, "a step of {rows} tokens exceeds {}", self.capacity.tokens);
-        let (graph_size, runs) = (step.graph_size as usize, batch.run_slots.len());
-        let fits_graph = graph_size == 0 || (rows == runs && runs <= graph_size);
-        require!(fits_graph, "{rows} tokens of {runs} sequences cannot use a graph of {graph_size}");
 
         let mut plan = self.plan(&batch.run_slots, &batch.run_counts);
-        plan.batch.graph_size = (graph_size > 0).then_some(graph_size);
+        plan.graph = (step.graph_size > 0).then_some(step.graph_size as usize);
+        // A group without a sequence still serves its experts to the others.
+        plan.batch.graph_size = plan.graph.or(batch.run_slots.is_empty().then_some(1));
+        plan.rows = rows;
         for (slot, sequence) in self.occupants(&admitted) {
             if self.stage.samples() && sequence.sampler.penalties.is_some() {
                 let (prompt, generated) = sequence.tokens.split_at(sequence.prompt_length);
@@ -118,6 +121,24 @@ impl Sequences {
             }
         }
         Ok(plan)
+    }
+
+    /// See [`Plan::rows`].
+    fn rows(&self, step: &wire::Step) -> Result<Vec<usize>> {
+        let (batches, groups) = (step.batches.len(), self.rank.layout().attention_groups());
+        require!(batches == groups, "a step has {batches} batches for {groups} attention groups");
+        if step.batches.iter().all(|batch| batch.run_counts.is_empty()) {
+            return Ok(Vec::new());
+        }
+        let graph_size = step.graph_size as usize;
+        let of_group = |batch: &wire::Batch| {
+            let (rows, runs) = (batch.run_counts.iter().map(|&count| count as usize).sum(), batch.run_counts.len());
+            require!(rows <= self.capacity.tokens, "a step of {rows} tokens exceeds {}", self.capacity.tokens);
+            let fits_graph = graph_size == 0 || (rows == runs && runs <= graph_size);
+            require!(fits_graph, "{rows} tokens of {runs} sequences cannot use a graph of {graph_size}");
+            Ok(graph_size.max(rows).max(1))
+        };
+        step.batches.iter().map(of_group).collect()
     }
 
     fn sequence(&mut self, slot: u32) -> Result<&mut Sequence> {
@@ -203,6 +224,7 @@ impl Sequences {
             }
         }
         spans.append(&mut chunks);
-        Plan { batch: Batch { spans, outputs, graph_size: None }, purposes, histories: Vec::new() }
+        let batch = Batch { spans, outputs, graph_size: None };
+        Plan { batch, rows: Vec::new(), graph: None, purposes, histories: Vec::new() }
     }
 }

@@ -1,0 +1,96 @@
+//! Latent attention, split by heads. Every rank compresses and caches the whole latent.
+
+use flotilla_kernels::{Backend, Expansion, LatentInputs, LatentShape, Linear, Norm};
+use flotilla_models::{LatentAttention, TensorRank};
+
+use crate::error::Result;
+use crate::loader::Loader;
+
+pub struct Latent<B: Backend> {
+    query_compression: Option<(Linear<B>, Norm<B>)>,
+    query: Linear<B>,
+    compress: Linear<B>,
+    expansion: Expansion<B>,
+    pub output: Linear<B>,
+}
+
+pub struct Workspace<B: Backend> {
+    sizes: (LatentShape, Option<usize>),
+    pub kernel: B::Attention,
+    /// Before and after its norm.
+    compressed_query: Option<(B::Activations, B::Normed)>,
+    queries: B::Activations,
+    compressed: B::Activations,
+    pub attended: B::Activations,
+}
+
+/// The shape, and the width of a compressed query.
+fn sizes(layer: &LatentAttention, rank: TensorRank) -> (LatentShape, Option<usize>) {
+    let LatentAttention { latent_size, rope_size, key_size, value_size, scale, .. } = *layer;
+    let shape =
+        LatentShape { heads: rank.latent_heads(layer).len(), latent_size, rope_size, key_size, value_size, scale };
+    (shape, layer.query_compression.as_ref().map(|compression| compression.norm.size))
+}
+
+impl<B: Backend> Workspace<B> {
+    pub fn new(backend: &mut B, layer: &LatentAttention, rank: TensorRank) -> Result<Self> {
+        let sizes @ (shape, query_width) = sizes(layer, rank);
+        let compressed_query = match query_width {
+            Some(width) => Some((backend.activations(width)?, backend.normed(width)?)),
+            None => None,
+        };
+        Ok(Self {
+            sizes,
+            kernel: backend.latent_attention(shape)?,
+            compressed_query,
+            queries: backend.activations(shape.heads * (shape.key_size + shape.rope_size))?,
+            compressed: backend.activations(shape.latent_size + shape.rope_size)?,
+            attended: backend.activations(shape.heads * shape.value_size)?,
+        })
+    }
+
+    pub fn suits(&self, layer: &LatentAttention, rank: TensorRank) -> bool {
+        self.sizes == sizes(layer, rank)
+    }
+}
+
+impl<B: Backend> Latent<B> {
+    pub fn load(backend: &mut B, loader: &Loader, layer: &LatentAttention) -> Result<Self> {
+        let heads = loader.rank.tensor().latent_heads(layer);
+        let of_heads = |size: usize| heads.start * size..heads.end * size;
+        let query_compression = match &layer.query_compression {
+            Some(query) => Some((loader.whole(backend, &query.down)?, loader.norm(backend, &query.norm)?)),
+            None => None,
+        };
+        Ok(Self {
+            query_compression,
+            query: loader.split_outputs(backend, &[(&layer.query, of_heads(layer.key_size + layer.rope_size))])?,
+            compress: loader.whole(backend, &layer.compress)?,
+            expansion: Expansion {
+                norm: loader.norm(backend, &layer.latent_norm)?,
+                weight: loader.stack(backend, &[(&layer.expand, of_heads(layer.key_size + layer.value_size))])?,
+            },
+            output: loader.split_inputs(backend, &layer.output, of_heads(layer.value_size))?,
+        })
+    }
+
+    pub fn compute(
+        &self,
+        backend: &mut B,
+        Workspace { kernel, compressed_query, queries, compressed, attended, .. }: &mut Workspace<B>,
+        rope: &B::Rope,
+        normed: &B::Normed,
+        pool: &mut B::KvPool,
+    ) -> flotilla_kernels::Result<()> {
+        backend.project(normed, &self.compress, compressed)?;
+        match self.query_compression.as_ref().zip(compressed_query.as_mut()) {
+            Some(((down, norm), (raw, normalised))) => {
+                backend.project(normed, down, raw)?;
+                backend.normalise(raw, norm, normalised)?;
+                backend.project(normalised, &self.query, queries)?;
+            }
+            None => backend.project(normed, &self.query, queries)?,
+        }
+        backend.attend_latent(kernel, rope, &self.expansion, LatentInputs { queries, compressed }, pool, attended)
+    }
+}
