@@ -1,6 +1,8 @@
 //! Times each kernel at real sizes, beside its floor on an H100. `--library` adds the same with cuBLASLt alone, and
-//! `--sweep` searches for better ways to divide the streamed products.
+//! `--sweep` searches for better ways to divide the streamed products. `--sparse` leaves out the dense shapes.
 
+mod experts;
+mod latent;
 mod stack;
 mod sweep;
 
@@ -25,7 +27,8 @@ struct Sizes {
 }
 
 #[rustfmt::skip]
-const SHAPES: [Sizes; 2] = [
+const SHAPES: [Sizes; 3] = [
+    Sizes { name: "qwen3-30b-a3b, with one expert", hidden: 2048, inner: 768, query_heads: 32, kv_heads: 4, head_size: 128, vocabulary: 151_936, layers: 12 },
     Sizes { name: "llama-3.1-8b", hidden: 4096, inner: 14336, query_heads: 32, kv_heads: 8, head_size: 128, vocabulary: 128_256, layers: 6 },
     Sizes { name: "qwen2.5-0.5b", hidden: 896, inner: 4864, query_heads: 14, kv_heads: 2, head_size: 64, vocabulary: 151_936, layers: 24 },
 ];
@@ -80,8 +83,13 @@ impl Sizes {
             Operation::Head => (rows * columns, rows * columns * sequences),
             _ => (rows * columns, rows * columns * sequences * tokens),
         };
-        (2.0 * elements as f64 / BYTES_A_SECOND).max(2.0 * multiplications as f64 / OPERATIONS_A_SECOND)
+        floor_seconds(elements as f64, multiplications as f64)
     }
+}
+
+/// For reading this many 16-bit elements, and for this many multiplications with their additions.
+fn floor_seconds(elements: f64, multiplications: f64) -> f64 {
+    (2.0 * elements / BYTES_A_SECOND).max(2.0 * multiplications / OPERATIONS_A_SECOND)
 }
 
 fn report(backend: &mut CudaBackend, stack: &mut Stack, sizes: &Sizes) -> Result<()> {
@@ -102,21 +110,23 @@ fn report(backend: &mut CudaBackend, stack: &mut Stack, sizes: &Sizes) -> Result
 }
 
 fn main() -> Result<()> {
-    let sweeping = std::env::args().any(|argument| argument == "--sweep");
-    for sizes in &SHAPES {
+    let asked = |flag| std::env::args().any(|argument| argument == flag);
+    experts::report(asked("--sweep"))?;
+    latent::report()?;
+    for sizes in &SHAPES[..if asked("--sparse") { 1 } else { SHAPES.len() }] {
         let capacity = Capacity { tokens: 8192, sequences: 256, context: CONTEXT, vocabulary: sizes.vocabulary };
         let mut backend = CudaBackend::new(0, Dtype::Bf16, capacity)?;
         let mut stack = Stack::new(&mut backend, sizes)?;
         println!("\n{}: microseconds (floor)", sizes.name);
         report(&mut backend, &mut stack, sizes)?;
-        if std::env::args().any(|argument| argument == "--library") {
+        if asked("--library") {
             *backend.tuning() =
                 Tuning { streamed_tokens: 0, tiled_gate: false, timed_algorithms: false, ..Tuning::default() };
             println!("With cuBLASLt's first suggestion for every product");
             report(&mut backend, &mut stack, sizes)?;
             *backend.tuning() = Tuning::default();
         }
-        if sweeping {
+        if asked("--sweep") {
             sweep::search(&mut backend, &mut stack, sizes)?;
         }
     }

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use flotilla_kernels::cuda::CudaBackend as Cuda;
 use flotilla_kernels::{
-    AttentionShape, Backend, Batch, Choice, Filters, Input, Linear, Norm, Output, PAGE_TOKENS, PageId, Penalties,
-    Residual, Result, Slot, Span, WeightBlock,
+    AttentionShape, Backend, Batch, Choice, Filters, Gate, Input, Linear, Norm, NormKind, Output, PAGE_TOKENS, PageId,
+    Penalties, Reach, Residual, Result, Slot, Span, WeightBlock,
 };
 
 use crate::{CONTEXT, Sizes, Work};
@@ -34,7 +34,7 @@ struct Layer {
 
 pub struct Stack {
     layers: Vec<Layer>,
-    head: Tensor,
+    head: Linear<Cuda>,
     norm: Norm<Cuda>,
     attention: <Cuda as Backend>::Attention,
     rope: <Cuda as Backend>::Rope,
@@ -44,18 +44,22 @@ pub struct Stack {
     vocabulary: usize,
 }
 
-fn random(backend: &mut Cuda, seed: u64, (rows, columns): (usize, usize)) -> Result<Tensor> {
-    backend.matrix(columns, &[WeightBlock::Random { rows, seed, std: 0.02, first_index: 0, row_stride: columns }])
+pub fn random_block(seed: u64, (rows, columns): (usize, usize)) -> WeightBlock<'static> {
+    WeightBlock::Random { rows, seed, std: 0.02, first_index: 0, row_stride: columns }
 }
 
-fn wait(backend: &mut Cuda) -> Result<()> {
+pub fn random(backend: &mut Cuda, seed: u64, size: (usize, usize)) -> Result<Linear<Cuda>> {
+    Ok(Linear { weight: backend.matrix(size.1, &[random_block(seed, size)])?, bias: None, scale: 1.0 })
+}
+
+pub fn wait(backend: &mut Cuda) -> Result<()> {
     let step = backend.finish()?;
     while backend.poll(step)?.is_none() {}
     Ok(())
 }
 
 /// Median seconds for one call of `queue`, over batches of calls that last about 2 ms.
-fn median_seconds(
+pub fn median_seconds(
     backend: &mut Cuda,
     batch: &Batch<'_>,
     mut queue: impl FnMut(&mut Cuda) -> Result<()>,
@@ -76,13 +80,18 @@ impl Stack {
     pub fn new(backend: &mut Cuda, sizes: &Sizes) -> Result<Self> {
         let Sizes { query_heads, kv_heads, head_size, .. } = *sizes;
         let scale = (head_size as f32).sqrt().recip();
-        let attention = backend.attention(AttentionShape { query_heads, kv_heads, head_size, scale, window: None })?;
+        let attention = backend.attention(AttentionShape {
+            query_heads,
+            kv_heads,
+            head_size,
+            scale,
+            reach: Reach::All,
+            sharpening: None,
+        })?;
         let mut layers = Vec::new();
         for layer in 0..sizes.layers as u64 {
-            let mut linear = |operation: Operation| {
-                random(backend, layer * 8 + operation as u64, sizes.matrix(operation))
-                    .map(|weight| Linear { weight, bias: None })
-            };
+            let mut linear =
+                |operation: Operation| random(backend, layer * 8 + operation as u64, sizes.matrix(operation));
             let linears = [
                 linear(Operation::Qkv)?,
                 linear(Operation::Output)?,
@@ -98,7 +107,12 @@ impl Stack {
         let mut stack = Self {
             layers,
             head: random(backend, u64::MAX, sizes.matrix(Operation::Head))?,
-            norm: Norm { weight: backend.vector(&vec![1.0; sizes.hidden])?, epsilon: 1e-5 },
+            norm: Norm {
+                kind: NormKind::Rms,
+                weight: backend.vector(&vec![1.0; sizes.hidden])?,
+                bias: None,
+                epsilon: 1e-5,
+            },
             attention,
             rope: backend.rope(head_size, &table)?,
             normed: backend.normed(sizes.hidden)?,
@@ -124,7 +138,7 @@ impl Stack {
     }
 
     fn start(&mut self, backend: &mut Cuda) -> Result<()> {
-        backend.embed(&self.head, 0, &mut self.buffers[0])?;
+        backend.embed(&self.head.weight, 0, 1.0, &mut self.buffers[0])?;
         backend.normalise(&self.buffers[0], &self.norm, &mut self.normed)
     }
 
@@ -134,13 +148,14 @@ impl Stack {
         let [hidden, qkv, attended, gate_up, gated] = buffers;
         for Layer { linears, pool } in layers {
             for operation in operations {
-                let residual = Residual { hidden: &mut *hidden, group: None, next: Some((&*norm, &mut *normed)) };
+                let residual =
+                    Residual { hidden: &mut *hidden, group: None, post_norm: None, next: Some((&*norm, &mut *normed)) };
                 match operation {
                     Operation::Output => backend.project_residual(attended, &linears[1], residual),
                     Operation::Down => backend.project_residual(gated, &linears[3], residual),
                     Operation::Qkv => backend.project(normed, &linears[0], qkv),
-                    Operation::Attention => backend.attend(attention, rope, None, qkv, pool, attended),
-                    Operation::GateUp => backend.project_gated(normed, &linears[2], gate_up, gated),
+                    Operation::Attention => backend.attend(attention, Some(rope), None, qkv, pool, attended),
+                    Operation::GateUp => backend.project_gated(normed, &linears[2], Gate::Silu, gate_up, gated),
                     Operation::Head => backend.project_logits(hidden, 0..outputs, norm, head, normed, logits),
                 }?;
             }

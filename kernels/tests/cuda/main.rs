@@ -2,7 +2,11 @@
 //! ignored unless asked for: `scripts/test-gpu`.
 
 mod attention;
+mod experts;
+mod latent;
+mod norms;
 mod products;
 mod rowwise;
 mod sampling;
+mod sequences;
 mod support;

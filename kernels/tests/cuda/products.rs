@@ -1,7 +1,7 @@
 use flotilla_kernels::cuda::{Handover, StreamPlan};
-use flotilla_kernels::{Batch, Choice, Dtype, Input, Inspect, Output, Residual, Span};
+use flotilla_kernels::{Batch, Choice, Dtype, Gate, Inspect, Output, Residual};
 
-use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, each_cuda, linear, matrix, norm, random};
+use crate::support::{CAPACITY, Results, assert_all_close, cpu, cuda, each_cuda, linear, norm, prompt, random};
 
 #[derive(Clone, Copy, Debug)]
 struct Sizes {
@@ -10,13 +10,10 @@ struct Sizes {
     biased: bool,
 }
 
-/// Named results, with their widths.
-type Results = Vec<(String, usize, Vec<f32>)>;
-
 /// Every projection, fed by the norm in each of the ways that a model feeds it.
 fn project<B: Inspect>(backend: &mut B, Sizes { hidden, inner, biased }: Sizes, batches: &[usize]) -> Results {
     let (down, up) = (linear(backend, 1, [hidden, inner], biased), linear(backend, 2, [inner, hidden], biased));
-    let (gated, head) = (linear(backend, 3, [2 * inner, hidden], biased), matrix(backend, 4, inner, hidden));
+    let (gated, head) = (linear(backend, 3, [2 * inner, hidden], biased), linear(backend, 4, [inner, hidden], biased));
     let norm = norm(backend, 5, hidden);
     let [mut state, mut input, mut out, mut scratch] =
         [hidden, inner, inner, 2 * inner].map(|width| backend.activations(width).unwrap());
@@ -26,36 +23,32 @@ fn project<B: Inspect>(backend: &mut B, Sizes { hidden, inner, biased }: Sizes, 
         let mut keep = |name: &str, width, values: flotilla_kernels::Result<Vec<f32>>| {
             results.push((format!("{name} of {tokens} tokens"), width, values.unwrap()));
         };
-        let ids = vec![0; tokens];
         let output = |row| Output { row, choice: Choice::Forced(0), slot: None, logprobs: None };
         let outputs: Vec<_> = (0..tokens).rev().step_by(2).take(CAPACITY.sequences).map(output).collect();
         let wanted = outputs.len() / 8..outputs.len();
-        let spans = vec![Span { input: Input::Tokens(&ids), position: 0, pages: &ANY_PAGES }];
         backend.write_activations(&mut state, &random(tokens as u64, tokens * hidden, 2.0)).unwrap();
         backend.write_activations(&mut input, &random(!tokens as u64, tokens * inner, 1.0)).unwrap();
-        backend.begin(&Batch { spans, outputs, graph_size: None }).unwrap();
+        backend.begin(&Batch { outputs, ..prompt(tokens) }).unwrap();
 
         backend.normalise(&state, &norm, &mut normed).unwrap();
         backend.project(&normed, &up, &mut out).unwrap();
         keep("a projection after a norm", inner, backend.read_activations(&out, tokens));
-        let residual = Residual { hidden: &mut state, group: None, next: Some((&norm, &mut normed)) };
+        let residual = Residual { hidden: &mut state, group: None, post_norm: None, next: Some((&norm, &mut normed)) };
         backend.project_residual(&input, &down, residual).unwrap();
-        backend.project_gated(&normed, &gated, &mut scratch, &mut out).unwrap();
+        backend.project_gated(&normed, &gated, Gate::Silu, &mut scratch, &mut out).unwrap();
         keep("the gate", inner, backend.read_activations(&out, tokens));
+        backend.project_gated(&normed, &gated, Gate::ClampedGelu { limit: 1.5 }, &mut scratch, &mut out).unwrap();
+        keep("the clamped gate", inner, backend.read_activations(&out, tokens));
         backend.project(&normed, &up, &mut out).unwrap();
         keep("a projection after a residual", inner, backend.read_activations(&out, tokens));
-        backend.project_residual(&input, &down, Residual { hidden: &mut state, group: None, next: None }).unwrap();
+        backend
+            .project_residual(&input, &down, Residual { hidden: &mut state, group: None, post_norm: None, next: None })
+            .unwrap();
         keep("the residual", hidden, backend.read_activations(&state, tokens));
         backend.project_logits(&state, wanted.clone(), &norm, &head, &mut normed, &mut logits).unwrap();
         keep("the logits", inner, backend.read_logits(&logits, wanted.len()));
     }
     results
-}
-
-fn assert_all_close(actual: &Results, expected: &Results, dtype: Dtype, case: &str) {
-    for ((name, width, actual), (_, _, expected)) in actual.iter().zip(expected) {
-        assert_close(actual, expected, *width, dtype, &format!("{name}, {case}"));
-    }
 }
 
 #[test]

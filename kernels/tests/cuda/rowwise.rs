@@ -25,7 +25,7 @@ fn embed<B: Inspect>(backend: &mut B) -> Vec<f32> {
     let spans = vec![span(Input::LastChosen(Slot(7))), span(Input::Tokens(&[9, 10, 34, 35, 49, 50, 41]))];
     backend.write_activations(&mut hidden, &[f32::NAN; 8 * WIDTH]).unwrap();
     backend.begin(&Batch { spans, ..Batch::default() }).unwrap();
-    backend.embed(&table, 10, &mut hidden).unwrap();
+    backend.embed(&table, 10, 12.0, &mut hidden).unwrap();
     backend.read_activations(&hidden, 8).unwrap()
 }
 

@@ -1,6 +1,9 @@
 use flotilla_kernels::cpu::{CpuBackend, CpuOptions};
 use flotilla_kernels::cuda::{CudaBackend, Tuning};
-use flotilla_kernels::{Backend, Capacity, Dtype, Linear, Norm, PageId, Sampled, StoredBlock, WeightBlock, noise};
+use flotilla_kernels::{
+    Backend, Batch, Capacity, Dtype, Input, Linear, Norm, NormKind, PageId, Sampled, Span, StoredBlock, WeightBlock,
+    noise,
+};
 use half::bf16;
 
 pub const CAPACITY: Capacity = Capacity { tokens: 1024, sequences: 160, context: 8192, vocabulary: 64 };
@@ -33,17 +36,35 @@ pub fn random(seed: u64, count: usize, deviation: f32) -> Vec<f32> {
 
 pub fn matrix<B: Backend>(backend: &mut B, seed: u64, rows: usize, columns: usize) -> B::Matrix {
     let values = random(seed, rows * columns, (columns as f32).sqrt().recip());
-    let block = StoredBlock { dtype: Dtype::F32, bytes: bytemuck::cast_slice(&values), rows, row_stride: columns };
-    backend.matrix(columns, &[WeightBlock::Stored(block)]).unwrap()
+    backend.matrix(columns, &[block(&values, columns)]).unwrap()
+}
+
+pub fn block(values: &[f32], columns: usize) -> WeightBlock<'_> {
+    let (bytes, rows) = (bytemuck::cast_slice(values), values.len() / columns);
+    WeightBlock::Stored(StoredBlock { dtype: Dtype::F32, bytes, rows, row_stride: columns })
+}
+
+/// A batch of one prompt.
+pub fn prompt(tokens: usize) -> Batch<'static> {
+    static IDS: [u32; CAPACITY.tokens] = [0; CAPACITY.tokens];
+    Batch {
+        spans: vec![Span { input: Input::Tokens(&IDS[..tokens]), position: 0, pages: &ANY_PAGES }],
+        ..Batch::default()
+    }
 }
 
 pub fn linear<B: Backend>(backend: &mut B, seed: u64, [rows, columns]: [usize; 2], biased: bool) -> Linear<B> {
     let bias = biased.then(|| backend.vector(&random(seed + 100, rows, 1.0)).unwrap());
-    Linear { weight: matrix(backend, seed, rows, columns), bias }
+    Linear { weight: matrix(backend, seed, rows, columns), bias, scale: if biased { 0.75 } else { 1.0 } }
 }
 
 pub fn norm<B: Backend>(backend: &mut B, seed: u64, width: usize) -> Norm<B> {
-    Norm { weight: backend.vector(&random(seed, width, 1.0)).unwrap(), epsilon: EPSILON }
+    Norm {
+        kind: NormKind::Rms,
+        weight: backend.vector(&random(seed, width, 1.0)).unwrap(),
+        bias: None,
+        epsilon: EPSILON,
+    }
 }
 
 pub fn finish<B: Backend>(backend: &mut B) -> Vec<Sampled> {
@@ -69,5 +90,15 @@ pub fn assert_close(actual: &[f32], expected: &[f32], width: usize, dtype: Dtype
         for (column, (a, e)) in actual.iter().zip(expected).enumerate() {
             assert!((a - e).abs() <= 16.0 * rounding * (size + e.abs()), "{case}: [{row}, {column}] is {a}, not {e}");
         }
+    }
+}
+
+/// Named results, with their widths.
+pub type Results = Vec<(String, usize, Vec<f32>)>;
+
+pub fn assert_all_close(actual: &Results, expected: &Results, dtype: Dtype, case: &str) {
+    assert!(!expected.is_empty() && actual.len() == expected.len(), "{case}: results");
+    for ((name, width, actual), (_, _, expected)) in actual.iter().zip(expected) {
+        assert_close(actual, expected, *width, dtype, &format!("{name}, {case}"));
     }
 }
