@@ -1,13 +1,13 @@
 //! `Backend` for one CUDA device.
 
 use std::ops::Range;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
 use super::attention::{self, Attention, KvPool, Operands, Rope, StagedWork};
 use super::attention_work::{AttentionWork, DecodeItem, PromptTile};
 use super::device::{Device, Graph};
 use super::memory::{Address, DeviceBuffer};
-use super::nccl::{self, Communicator, Group};
+use super::nccl::{self, Group, Groups};
 use super::product::{Product, Products};
 use super::rowwise::RandomRows;
 use super::sampler::Sampler;
@@ -16,6 +16,7 @@ use super::tensors::{Normed, Tensor};
 use super::tuning::Tuning;
 use super::upload::Uploader;
 use super::{libraries, streamed};
+use crate::cpu::Interrupt;
 use crate::{
     AttentionShape, Backend, Batch, Capacity, Dtype, Input, Inspect, Linear, Memory, Norm, PAGE_TOKENS, PageId,
     Residual, Result, Sampled, Slot, StepTicket, WeightBlock,
@@ -48,7 +49,7 @@ pub struct CudaBackend {
     /// Set by the first attention shape, since all layers share one division of the batch.
     busy_items: Option<usize>,
     staged: Staged,
-    groups: Vec<Weak<Communicator>>,
+    groups: Groups,
 }
 
 fn norm_parts(norm: &Norm<CudaBackend>) -> (&Tensor, f32) {
@@ -88,11 +89,17 @@ impl CudaBackend {
             work: AttentionWork::default(),
             busy_items: None,
             staged: Staged::default(),
-            groups: Vec::new(),
+            groups: Groups::new(&device),
             device,
             capacity,
             hopper,
         })
+    }
+
+    /// Lets another thread abort the groups that it joins from now on.
+    pub fn interrupted_by(mut self, interrupt: Interrupt) -> Self {
+        self.groups.interrupt = interrupt;
+        self
     }
 
     #[doc(hidden)]
@@ -194,10 +201,7 @@ impl Backend for CudaBackend {
     }
 
     fn join(&mut self, ticket: &[u8], rank: usize, ranks: usize) -> Result<Group> {
-        let group = Group::join(&self.device, ticket, rank, ranks)?;
-        self.groups.retain(|group| group.strong_count() > 0);
-        self.groups.push(group.watch());
-        Ok(group)
+        self.groups.join(ticket, rank, ranks)
     }
 
     fn reset_counts(&mut self, slot: Slot, prompt: &[u32], generated: &[u32]) -> Result<()> {
@@ -346,7 +350,7 @@ impl Backend for CudaBackend {
     fn poll(&mut self, step: StepTicket) -> Result<Option<Vec<Sampled>>> {
         let results = self.staging.poll(step)?;
         // Checked afterwards, since a step that lost a peer may end with wrong values.
-        self.groups.iter().filter_map(Weak::upgrade).try_for_each(|group| group.check())?;
+        self.groups.check()?;
         Ok(results)
     }
 

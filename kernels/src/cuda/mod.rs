@@ -3,6 +3,7 @@
 // Nearly every file here calls a C API.
 #![allow(unsafe_code)]
 
+mod abort;
 mod attention;
 mod attention_work;
 mod backend;

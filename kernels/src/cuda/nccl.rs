@@ -1,18 +1,20 @@
 //! Groups over NCCL. Communicators do not block, so every wait has a deadline and a group can be aborted.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
 use std::rc::{Rc, Weak};
-use std::sync::{OnceLock, mpsc};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
+use super::abort::{Abortable, Aborted};
 use super::device::Device;
 use super::libraries;
 use super::memory::Address;
 use super::tensors::Tensor;
+use crate::cpu::Interrupt;
 use crate::{Dtype, Error, Result};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(120);
@@ -124,25 +126,28 @@ fn elements(tensor: &Tensor, rows: usize) -> usize {
     rows * tensor.stride
 }
 
-pub struct Communicator {
+struct Communicator {
     api: &'static Api,
-    handle: ncclComm_t,
+    /// The address of an `ncclComm_t`.
+    handle: Abortable<usize>,
     device: Rc<Device>,
 }
 
 impl Communicator {
-    fn status(&self) -> Status {
-        let mut status = SUCCESS;
-        // SAFETY: the communicator is alive.
-        match unsafe { (self.api.async_error)(self.handle, &mut status) } {
-            SUCCESS => status,
-            failed => failed,
-        }
+    fn with_handle(&self, call: impl FnOnce(ncclComm_t) -> Status) -> Result<Status> {
+        let status = self.handle.with(|&handle| call(handle as ncclComm_t));
+        status.ok_or_else(|| Error::Collective("the group was aborted".into()))
     }
 
-    /// Fails once a peer has been lost.
-    pub fn check(&self) -> Result<()> {
-        match self.status() {
+    fn status(&self) -> Result<Status> {
+        let mut status = SUCCESS;
+        // SAFETY: the communicator is alive.
+        let asked = self.with_handle(|handle| unsafe { (self.api.async_error)(handle, &mut status) })?;
+        Ok(if asked == SUCCESS { status } else { asked })
+    }
+
+    fn check(&self) -> Result<()> {
+        match self.status()? {
             SUCCESS | IN_PROGRESS => Ok(()),
             status => Err(self.api.failure(status)),
         }
@@ -159,33 +164,27 @@ impl Communicator {
                 waited if waited > Duration::from_millis(2) => std::thread::sleep(Duration::from_millis(1)),
                 _ => std::thread::yield_now(),
             }
-            status = self.status();
+            status = self.status()?;
         }
         if status == SUCCESS { Ok(()) } else { Err(self.api.failure(status)) }
     }
 }
 
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        let (abort, handle, (aborted, wait)) = (self.api.abort, self.handle as usize, mpsc::channel());
-        // SAFETY: nothing uses the communicator again.
-        std::thread::spawn(move || aborted.send(unsafe { abort(handle as *mut c_void as ncclComm_t) }));
-        if wait.recv_timeout(ABORT_DEADLINE).is_err() {
-            // Its kernels still hold the stream, and only the end of the process frees it.
-            tracing::error!("NCCL did not abort in {ABORT_DEADLINE:?}; exiting");
-            std::process::abort();
-        }
+/// Every group of one device, until its abort has ended.
+pub struct Groups {
+    device: Rc<Device>,
+    /// While it is raised, every group is aborted.
+    pub interrupt: Interrupt,
+    joined: Vec<(Weak<Communicator>, Aborted)>,
+}
+
+impl Groups {
+    pub fn new(device: &Rc<Device>) -> Self {
+        Self { device: device.clone(), interrupt: Interrupt::default(), joined: Vec::new() }
     }
-}
 
-pub struct Group {
-    communicator: Rc<Communicator>,
-    pub(super) rank: usize,
-    ranks: usize,
-}
-
-impl Group {
-    pub(super) fn join(device: &Rc<Device>, ticket: &[u8], rank: usize, ranks: usize) -> Result<Self> {
+    pub fn join(&mut self, ticket: &[u8], rank: usize, ranks: usize) -> Result<Group> {
+        self.await_aborts()?;
         let internal = bytemuck::cast_slice(ticket).try_into();
         let id = ncclUniqueId { internal: internal.map_err(|_| Error::Collective("the ticket is not NCCL's".into()))? };
         let (api, mut handle, mut config) = (Api::get()?, null_mut(), non_blocking_config());
@@ -194,18 +193,50 @@ impl Group {
         if handle.is_null() {
             return Err(api.failure(status));
         }
-        let communicator = Rc::new(Communicator { api, handle, device: device.clone() });
+        // SAFETY: nothing uses the communicator once its abort has begun.
+        let abort = |handle: usize| _ = unsafe { (api.abort)(handle as ncclComm_t) };
+        let (handle, aborted) = Abortable::new(handle as usize, self.interrupt.clone(), abort);
+        let communicator = Rc::new(Communicator { api, handle, device: self.device.clone() });
+        self.joined.push((Rc::downgrade(&communicator), aborted));
         communicator.settle(status)?;
-        Ok(Self { communicator, rank, ranks })
+        Ok(Group { communicator, rank, ranks })
     }
 
-    pub(super) fn watch(&self) -> Weak<Communicator> {
-        Rc::downgrade(&self.communicator)
+    /// Fails once a group has lost a peer, or has been interrupted.
+    pub fn check(&self) -> Result<()> {
+        self.joined.iter().filter_map(|(communicator, _)| communicator.upgrade()).try_for_each(|it| it.check())
     }
 
+    /// Those of the groups that have been dropped. After an error, only the end of the process frees the device.
+    fn await_aborts(&mut self) -> Result<()> {
+        let mut dropped = self.joined.extract_if(.., |(communicator, _)| communicator.strong_count() == 0);
+        match dropped.all(|(_, aborted)| aborted.comes_within(ABORT_DEADLINE)) {
+            true => Ok(()),
+            false => Err(Error::Device(format!("NCCL did not abort in {ABORT_DEADLINE:?}"))),
+        }
+    }
+}
+
+impl Drop for Groups {
+    fn drop(&mut self) {
+        if let Err(error) = self.await_aborts() {
+            tracing::error!("{error}; exiting");
+            std::process::abort();
+        }
+    }
+}
+
+/// Dropping it begins its abort, which ends once no graph that used it is left.
+pub struct Group {
+    communicator: Rc<Communicator>,
+    pub(super) rank: usize,
+    ranks: usize,
+}
+
+impl Group {
     fn call(&self, call: impl FnOnce(&Api, ncclComm_t, CUstream) -> Status) -> Result<()> {
-        let Communicator { api, handle, device } = &*self.communicator;
-        self.communicator.settle(call(api, *handle, device.fenced_stream()))
+        let communicator @ Communicator { api, device, .. } = &*self.communicator;
+        communicator.settle(communicator.with_handle(|handle| call(api, handle, device.fenced_stream()))?)
     }
 
     pub(super) fn all_reduce(&self, values: &Tensor, rows: usize) -> Result<()> {

@@ -20,7 +20,7 @@ pub fn cpu(options: &Options, interrupt: &Interrupt, assignment: &Assignment) ->
     Ok(CpuBackend::new(assignment.capacity, options)?)
 }
 
-pub fn cuda(ordinal: usize, assignment: &Assignment) -> Result<CudaBackend> {
+pub fn cuda(ordinal: usize, interrupt: &Interrupt, assignment: &Assignment) -> Result<CudaBackend> {
     let dtype = match (assignment.dtype, assignment.stored_dtype()) {
         (Some(Dtype::F32), _) => {
             return Err(Error::Setup(
@@ -30,5 +30,5 @@ pub fn cuda(ordinal: usize, assignment: &Assignment) -> Result<CudaBackend> {
         (Some(dtype), _) | (None, Some(dtype @ Dtype::F16)) => dtype,
         (None, _) => Dtype::Bf16,
     };
-    Ok(CudaBackend::new(ordinal, dtype, assignment.capacity)?)
+    Ok(CudaBackend::new(ordinal, dtype, assignment.capacity)?.interrupted_by(interrupt.clone()))
 }

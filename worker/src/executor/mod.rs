@@ -5,15 +5,18 @@ mod devices;
 mod formation;
 mod loading;
 mod memory;
+mod meter;
 mod rank;
 mod reporter;
+mod spans;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::{Duration, Instant};
 
 use flotilla_kernels::Backend;
 use flotilla_kernels::Error::{Collective, Device as DeviceFault};
-use flotilla_proto::internal::{self, FaultKind, Joined, Load, command, report};
+use flotilla_proto::internal::{self, FaultKind, Joined, Load, Placement, command, report};
 
 use crate::activity::Activity;
 use crate::error::{Error, Result, require};
@@ -23,6 +26,9 @@ pub use assignment::Assignment;
 use formation::Invitations;
 use rank::Rank;
 pub use reporter::Reporter;
+
+/// How long a rank that has reported a fault waits for the coordinator to end the epoch.
+const DISMISSAL_TIME: Duration = Duration::from_secs(2);
 
 pub enum Order {
     /// Ends the current epoch, and opens this reporter's if there is one. Its sender has raised the interrupt.
@@ -35,7 +41,9 @@ pub fn run(options: &Options, activity: &Activity, orders: &Receiver<Order>) {
     let interrupt = &activity.interrupt;
     match options.device {
         Device::Cpu => run_on(&|assignment| devices::cpu(options, interrupt, assignment), options, activity, orders),
-        Device::Cuda(ordinal) => run_on(&|assignment| devices::cuda(ordinal, assignment), options, activity, orders),
+        Device::Cuda(ordinal) => {
+            run_on(&|assignment| devices::cuda(ordinal, interrupt, assignment), options, activity, orders)
+        }
     }
 }
 
@@ -50,6 +58,7 @@ pub fn run_on<B: Backend>(
         rank: None,
         reporter: None,
         step: None,
+        placement: Placement::default(),
         load_has_faulted: false,
         make_backend,
         options,
@@ -85,6 +94,7 @@ struct Executor<'a, B: Backend> {
     reporter: Option<Reporter>,
     /// The step that a fault belongs to.
     step: Option<u64>,
+    placement: Placement,
     /// The last load ended in a device fault.
     load_has_faulted: bool,
     make_backend: &'a dyn Fn(&Assignment) -> Result<B>,
@@ -116,7 +126,7 @@ impl<B: Backend> Executor<'_, B> {
     fn report_steps(&mut self, reporter: &Reporter) -> Result<()> {
         let Some(rank) = &mut self.rank else { return Ok(()) };
         while let Some(done) = rank.collect().inspect_err(|_| self.step = rank.oldest_step())? {
-            reporter.finished(done.number);
+            reporter.finished(done.number, rank.backend.take_exchange_time());
             if rank.assignment.stage().samples() && rank.assignment.shard.tensor.rank() == 0 {
                 reporter.send(report::Kind::StepDone(done));
             }
@@ -137,6 +147,7 @@ impl<B: Backend> Executor<'_, B> {
         if !self.activity.interrupt.is_raised() {
             tracing::warn!("{message}");
             reporter.fault(kind, message);
+            self.await_dismissal();
         }
         match error {
             // A fault may stay with the process's context. While loading, only a second one shows that it has.
@@ -149,6 +160,14 @@ impl<B: Backend> Executor<'_, B> {
         self.end_epoch();
         if matches!(error, Error::Crash(_)) {
             self.rank = None;
+        }
+    }
+
+    /// An aborted collective can hand its peers wrong values, so the coordinator must have stopped believing them first.
+    fn await_dismissal(&self) {
+        let (began, has_peers) = (Instant::now(), self.rank.as_ref().is_some_and(Rank::has_peers));
+        while has_peers && !self.activity.interrupt.is_raised() && began.elapsed() < DISMISSAL_TIME {
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
@@ -180,11 +199,15 @@ impl<B: Backend> Executor<'_, B> {
                 self.activity.enter(internal::Phase::WarmingUp);
                 let (sequences, ready) = rank.allocate(allocate.pages as usize, self.options.memory)?;
                 self.activity.enter(internal::Phase::Serving);
+                // The warm-up does not count.
+                rank.backend.take_exchange_time();
+                reporter.start_meter(self.placement);
                 (Phase::Ready(sequences), report::Kind::Ready(ready))
             }
             (Phase::Ready(mut sequences), command::Kind::Step(step), Some(rank)) => {
                 // Set first, in case of a panic.
                 self.step = Some(step.number);
+                reporter.submitted(&step);
                 rank.submit(&mut sequences, step)?;
                 self.step = None;
                 self.phase = Phase::Ready(sequences);
@@ -202,6 +225,7 @@ impl<B: Backend> Executor<'_, B> {
         require!(memory_utilization > 0.0 && memory_utilization <= 1.0, "memory_utilization is {memory_utilization}");
         let (invitations, loaded) = self.hold(load)?.invite()?;
         self.load_has_faulted = false;
+        self.placement = load.placement.unwrap_or_default();
         self.activity.enter(internal::Phase::Joining);
         Ok((Phase::Loaded { invitations, memory_utilization }, report::Kind::Loaded(loaded)))
     }

@@ -72,6 +72,10 @@ impl<B: Backend> Rank<B> {
         self.in_flight.front().map(|step| step.number)
     }
 
+    pub fn has_peers(&self) -> bool {
+        self.groups.tensor.is_some() || self.groups.upstream.is_some() || self.groups.downstream.is_some()
+    }
+
     /// The group that a failed collective belongs to. A GPU reports the failure later, without naming it.
     pub fn suspect(&self) -> FaultKind {
         match &self.groups {
