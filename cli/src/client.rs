@@ -1,11 +1,13 @@
 //! A small streaming client for any OpenAI-compatible server.
 
 use std::error::Error as _;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use flotilla_cluster::security::{ClientTls, HTTP1, Secret};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use reqwest::{RequestBuilder, Response, Url};
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 
 #[derive(Debug, clap::Args)]
@@ -17,8 +19,11 @@ pub struct ServerArgs {
     #[arg(long, env = "FLOTILLA_MODEL", alias = "model-name")]
     model: Option<String>,
     /// Sent as a bearer token
-    #[arg(long, env = "FLOTILLA_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    #[arg(long, env = "FLOTILLA_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
+    api_key: Option<Secret>,
+    /// The authorities to trust for https://, in PEM, or the server's self-signed certificate [default: this machine's]
+    #[arg(long, env = "FLOTILLA_CA_FILE", value_name = "FILE", alias = "cacert")]
+    ca_file: Option<PathBuf>,
     /// Give up on a request after this many seconds of silence
     #[arg(long, env = "FLOTILLA_TIMEOUT", default_value_t = 600, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
@@ -37,16 +42,21 @@ impl Client {
     pub async fn connect(args: ServerArgs) -> Result<Self> {
         let base = base_url(&args.url)?;
         let mut headers = HeaderMap::new();
-        if let Some(key) = args.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty()) {
-            let value =
+        if let Some(key) = args.api_key.as_ref().map(Secret::expose).filter(|key| !key.is_empty()) {
+            let mut value =
                 HeaderValue::try_from(format!("Bearer {key}")).context("--api-key cannot be sent in a header")?;
+            value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
         let mut builder = reqwest::Client::builder()
             .default_headers(headers)
             .connect_timeout(Duration::from_secs(10))
             .read_timeout(Duration::from_secs(args.timeout.into()));
-        if base.scheme() == "http" {
+        if let Some(authorities) = args.ca_file {
+            ensure!(base.scheme() == "https", "--ca-file is for TLS, so --url must start with https://");
+            let tls = ClientTls::load("--ca-file", Some(authorities), None)?;
+            builder = builder.tls_backend_preconfigured(tls.config_for(HTTP1));
+        } else if base.scheme() == "http" {
             // Otherwise a machine without CA certificates could not even speak plain HTTP.
             builder = builder.tls_certs_only([]);
         }
@@ -77,7 +87,10 @@ impl Client {
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let response = request.send().await.map_err(|error| {
             let server = self.base.origin().ascii_serialization();
-            anyhow!("no answer from {server}: {}; start one with `flotilla serve`, or pass --url", root_cause(&error))
+            match root_cause(&error) {
+                cause if cause.contains("certificate") => anyhow!("cannot trust {server}: {cause}; check --ca-file"),
+                cause => anyhow!("no answer from {server}: {cause}; start one with `flotilla serve`, or pass --url"),
+            }
         })?;
         let status = response.status();
         if status.is_success() {
@@ -89,7 +102,8 @@ impl Client {
             Ok(body) => error_message(body.get("error").unwrap_or(&body)),
             Err(_) => body.chars().take(300).collect(),
         };
-        bail!("the server answered {route} with {status}: {}", message.trim())
+        let advice = if status == StatusCode::UNAUTHORIZED { " (see --api-key)" } else { "" };
+        bail!("the server answered {route} with {status}: {}{advice}", message.trim())
     }
 }
 
@@ -201,8 +215,13 @@ pub mod mock {
             .route("/v1/completions", generate.clone())
             .route("/v1/chat/completions", generate);
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let args =
-            ServerArgs { url: listener.local_addr().unwrap().to_string(), model: None, api_key: None, timeout: 60 };
+        let args = ServerArgs {
+            url: listener.local_addr().unwrap().to_string(),
+            model: None,
+            api_key: None,
+            ca_file: None,
+            timeout: 60,
+        };
         tokio::spawn(async { axum::serve(listener, routes).await });
         (Client::connect(args).await.unwrap(), requests)
     }

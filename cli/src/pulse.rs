@@ -11,8 +11,8 @@ const DEADLINE: Duration = Duration::from_secs(1);
 /// `None` if the coordinator at this address does not answer.
 pub async fn take(address: &str) -> Option<Pulse> {
     let first = async {
-        let mut pulses = rpc::coordinator_client(address).ok()?.watch(WatchRequest {}).await.ok()?.into_inner();
-        pulses.message().await.ok()?
+        let pulses = rpc::coordinator_client(address).ok()?.watch(WatchRequest {}).await;
+        pulses.inspect_err(|status| rpc::warn_if_refused(address, status)).ok()?.into_inner().message().await.ok()?
     };
     timeout(DEADLINE, first).await.ok()?
 }

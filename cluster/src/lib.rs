@@ -1,11 +1,14 @@
-//! What the roles share: the store and its records, channels between roles, and the monitoring routes.
+//! What the roles share: the store and its records, secure channels between roles, and telemetry.
 
 mod backoff;
 mod handle;
 pub mod monitoring;
 mod records;
+pub mod report;
 pub mod rpc;
+pub mod security;
 pub mod store;
+pub mod trace;
 mod view;
 
 pub use backoff::Backoff;

@@ -1,18 +1,31 @@
 //! gRPC channels and servers between roles, with the settings that tonic leaves off.
 
-use std::time::Duration;
+use std::{io, sync::OnceLock, time::Duration};
 
+use axum::{
+    extract::Request,
+    middleware::{self, Next},
+    response::Response,
+};
 use flotilla_proto::internal::{
     coordinator_client::CoordinatorClient,
     coordinator_server::{Coordinator, CoordinatorServer},
     worker_client::WorkerClient,
     worker_server::{Worker, WorkerServer},
 };
-use tokio::net::TcpListener;
-use tonic::{
-    service::Routes,
-    transport::{Channel, Endpoint, Error, Server, server::TcpIncoming},
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::timeout,
 };
+use tonic::{
+    Code, Status,
+    service::Routes,
+    transport::{Channel, Endpoint, Error, Server, Uri},
+};
+use tower::service_fn;
+
+use crate::security::{Acceptor, Caller, PeerSecurity, SecurityError, Socket, warn_now_and_then};
 
 /// The public body limit is the only one that a request should meet, and a step may admit many prompts at once.
 const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
@@ -27,6 +40,25 @@ const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// HTTP/2 closes a connection that has more cancelled streams than this pending. Mass cancellation is normal here.
 const MAX_RESET_STREAMS: usize = 1 << 20;
+
+/// The roles in a process share one identity, so no channel or port can be made without it by oversight.
+static SECURITY: OnceLock<PeerSecurity> = OnceLock::new();
+
+/// Guards every channel and port of this process. It must come before the first connection.
+pub fn secure(security: PeerSecurity) -> Result<(), SecurityError> {
+    SECURITY.set(security).map_err(|_| SecurityError::new("this process has already settled whom it trusts"))
+}
+
+fn security() -> &'static PeerSecurity {
+    SECURITY.get_or_init(PeerSecurity::default)
+}
+
+/// Logs a call's failure if it means that this process lacks the cluster's secret or certificate.
+pub fn warn_if_refused(address: &str, status: &Status) {
+    if status.code() == Code::Unauthenticated {
+        warn_now_and_then(format_args!("cannot use the role at {address}: {}", status.message()));
+    }
+}
 
 /// A client of the coordinator at `host:port`. It connects on first use, and again after a failure.
 pub fn coordinator_client(address: &str) -> Result<CoordinatorClient<Channel>, Error> {
@@ -63,14 +95,21 @@ pub async fn serve_worker(port: impl Into<Port>, worker: impl Worker) -> Result<
     serve(port.into(), Routes::new(service)).await
 }
 
-/// Accepted sockets with `TCP_NODELAY`, which `serve_with_incoming` does not set.
-pub fn incoming(listener: TcpListener) -> TcpIncoming {
-    TcpIncoming::from(listener).with_nodelay(Some(true))
+async fn serve(port: Port, grpc: Routes) -> Result<(), Error> {
+    let grpc = grpc.into_axum_router().reset_fallback().route_layer(middleware::from_fn(only_peers));
+    let incoming = Acceptor::new(port.listener, |stream, address| security().accept(stream, address));
+    server().add_routes(Routes::from(grpc.merge(port.routes))).serve_with_incoming(incoming.into_stream()).await
 }
 
-async fn serve(port: Port, grpc: Routes) -> Result<(), Error> {
-    let routes = Routes::from(grpc.into_axum_router().reset_fallback().merge(port.routes));
-    server().add_routes(routes).serve_with_incoming(incoming(port.listener)).await
+async fn only_peers(request: Request, next: Next) -> Response {
+    match request.extensions().get() {
+        Some(Caller::Peer) => next.run(request).await,
+        Some(Caller::Stranger { lacks, address }) => {
+            warn_now_and_then(format_args!("refused a call from {address}, which lacks {lacks}"));
+            Status::unauthenticated(format!("this port is for the cluster's own roles, and needs {lacks}")).into_http()
+        }
+        None => Status::internal("the caller is unknown").into_http(),
+    }
 }
 
 fn server() -> Server {
@@ -87,15 +126,20 @@ fn server() -> Server {
 
 fn channel(address: &str, stream_window_bytes: u32) -> Result<Channel, Error> {
     Ok(Endpoint::from_shared(format!("http://{address}"))?
-        .tcp_nodelay(true)
-        .connect_timeout(CONNECT_TIMEOUT)
         .initial_stream_window_size(stream_window_bytes)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         // Tokens that reach a long-cancelled stream count as errors, and by default 1,024 close the connection.
         .http2_max_local_error_reset_streams(None)
         .http2_keep_alive_interval(KEEP_ALIVE_INTERVAL)
         .keep_alive_timeout(KEEP_ALIVE_TIMEOUT)
-        .connect_lazy())
+        .connect_with_connector_lazy(service_fn(dial)))
+}
+
+async fn dial(uri: Uri) -> io::Result<TokioIo<Socket>> {
+    let address = uri.authority().map_or("", |authority| authority.as_str());
+    let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    security().connect(address, stream).await.map(TokioIo::new)
 }
 
 #[cfg(test)]

@@ -36,6 +36,7 @@ pub struct ApiError {
 pub enum ErrorKind {
     Invalid,
     ContextExceeded,
+    Unauthenticated,
     UnknownModel,
     UnknownRoute,
     WrongMethod,
@@ -58,6 +59,7 @@ impl ErrorKind {
         match self {
             Self::Invalid => "invalid_request",
             Self::ContextExceeded => "context_length_exceeded",
+            Self::Unauthenticated => "invalid_api_key",
             Self::UnknownModel => "model_not_found",
             Self::UnknownRoute => "unknown_url",
             Self::WrongMethod => "method_not_allowed",

@@ -20,6 +20,8 @@ pub struct Limits {
     pub stalled_reader_timeout: Duration,
     /// How long a request, new or resumed, is held while no replica can take it.
     pub resume_timeout: Duration,
+    /// When a gRPC client is asked to connect again, so that new routers get a share of it. Its calls run to their end.
+    pub grpc_max_connection_age: Duration,
 }
 
 impl Default for Limits {
@@ -33,6 +35,7 @@ impl Default for Limits {
             max_waiting_bytes: 2 << 30,
             stalled_reader_timeout: Duration::from_secs(60),
             resume_timeout: Duration::from_secs(120),
+            grpc_max_connection_age: Duration::from_secs(300),
         }
     }
 }

@@ -2,19 +2,26 @@
 
 use std::{io, net::SocketAddr};
 
+use flotilla_cluster::security::{HTTP1, HTTP2, Identity, SecurityError, ServerTls};
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
-use crate::Error;
+use crate::{Error, auth::ApiKeys};
 
 /// Thousands of clients may connect at once, and one that finds the queue full retries only after a second.
 const BACKLOG: u32 = 16384;
 
 /// The router's two public ports, bound and not yet served.
 pub struct Listeners {
-    pub(crate) http: TcpListener,
-    pub(crate) grpc: TcpListener,
+    pub(crate) http: Port,
+    pub(crate) grpc: Port,
     http_address: SocketAddr,
     grpc_address: SocketAddr,
+}
+
+pub(crate) struct Port {
+    pub listener: TcpListener,
+    pub tls: Option<ServerTls>,
+    pub keys: Option<ApiKeys>,
 }
 
 impl Listeners {
@@ -24,7 +31,19 @@ impl Listeners {
             |protocol, flag, port| move |cause| Error::Listen { protocol, flag, host: host.into(), port, cause };
         let (http, http_address) = listen(host, http_port).await.map_err(failed("HTTP", "--port", http_port))?;
         let (grpc, grpc_address) = listen(host, grpc_port).await.map_err(failed("gRPC", "--grpc-port", grpc_port))?;
+        let [http, grpc] = [http, grpc].map(|listener| Port { listener, tls: None, keys: None });
         Ok(Self { http, grpc, http_address, grpc_address })
+    }
+
+    pub fn require_keys(&mut self, keys: ApiKeys) {
+        (self.http.keys, self.grpc.keys) = (Some(keys.clone()), Some(keys));
+    }
+
+    pub fn require_tls(&mut self, identity: Identity) -> Result<(), SecurityError> {
+        // Under HTTP/2 a client that stops reading would not stall its socket, which is how it is noticed.
+        self.http.tls = Some(ServerTls::load("the HTTP port's certificate", identity.clone(), HTTP1)?);
+        self.grpc.tls = Some(ServerTls::load("the gRPC port's certificate", identity, HTTP2)?);
+        Ok(())
     }
 
     pub fn http_address(&self) -> SocketAddr {

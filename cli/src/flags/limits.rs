@@ -52,6 +52,11 @@ pub struct LimitFlags {
     #[arg(long, env = "FLOTILLA_RESUME_TIMEOUT", value_name = "TIME", value_parser = duration)]
     #[arg(default_value = "120s")]
     resume_timeout: Duration,
+
+    /// When a gRPC client is asked to connect again, so that it can reach a new router; its calls go on
+    #[arg(long, env = "FLOTILLA_GRPC_MAX_CONNECTION_AGE", value_name = "TIME", value_parser = duration)]
+    #[arg(default_value = "5m")]
+    grpc_max_connection_age: Duration,
 }
 
 impl LimitFlags {
@@ -65,6 +70,7 @@ impl LimitFlags {
             max_waiting_bytes: self.max_waiting_bytes,
             stalled_reader_timeout: self.stalled_reader_timeout,
             resume_timeout: self.resume_timeout,
+            grpc_max_connection_age: self.grpc_max_connection_age,
         }
     }
 }

@@ -2,11 +2,15 @@
 
 mod device;
 mod etcd;
+mod etcd_access;
 mod limits;
 mod listen;
 mod model;
+mod peers;
 mod placement;
+mod public;
 mod roles;
+pub mod secrets;
 pub mod values;
 
 use std::ffi::OsString;

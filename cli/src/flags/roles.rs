@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use flotilla_router::Listeners;
 
-use super::{DeviceChoice, limits::LimitFlags, values};
+use super::{DeviceChoice, limits::LimitFlags, public::PublicFlags, values};
 
 #[derive(clap::Args)]
 pub struct RouterFlags {
@@ -22,13 +22,17 @@ pub struct RouterFlags {
 
     #[command(flatten)]
     pub limits: LimitFlags,
+    #[command(flatten)]
+    security: PublicFlags,
 }
 
 impl RouterFlags {
     /// The open ports, and how to tell a user of them.
     pub async fn bind(&self) -> anyhow::Result<(Listeners, String)> {
-        let listeners = Listeners::bind(&self.host, self.port, self.grpc_port).await?;
-        let addresses = format!("http://{} (gRPC {})", listeners.http_address(), listeners.grpc_address());
+        let mut listeners = Listeners::bind(&self.host, self.port, self.grpc_port).await?;
+        self.security.guard(&mut listeners)?;
+        let addresses =
+            format!("{}://{} (gRPC {})", self.security.scheme(), listeners.http_address(), listeners.grpc_address());
         Ok((listeners, addresses))
     }
 }

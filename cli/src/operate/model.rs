@@ -78,7 +78,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
 }
 
 async fn add(args: Add) -> anyhow::Result<()> {
-    let cluster = args.etcd.connect();
+    let cluster = args.etcd.connect()?;
     let request = args.placement.applied_to(args.model.given.request(args.model.source()))?;
     let spec = save(&cluster, async |view| {
         let name = &request.name;
@@ -92,13 +92,13 @@ async fn add(args: Add) -> anyhow::Result<()> {
 }
 
 async fn update(args: Update) -> anyhow::Result<()> {
-    let cluster = args.target.etcd.connect();
+    let cluster = args.target.etcd.connect()?;
     let spec = save(&cluster, async |view| Ok(catalog::check(args.applied_to(args.target.find(view)?)?).await?.0));
     args.wait.report("Updated", &cluster, &spec.await?).await
 }
 
 async fn remove(target: Target) -> anyhow::Result<()> {
-    let cluster = target.etcd.connect();
+    let cluster = target.etcd.connect()?;
     let view = cluster.snapshot().await?;
     // A record that cannot be read can still be removed.
     let name = match view.revision_of::<ModelSpec>(&target.name) {

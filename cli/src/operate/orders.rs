@@ -39,7 +39,7 @@ impl Args {
 }
 
 pub async fn cordon(args: Args) -> anyhow::Result<()> {
-    let cluster = args.etcd.connect();
+    let cluster = args.etcd.connect()?;
     let (kind, id) = args.find(&cluster.snapshot().await?)?;
     cluster.put(&Cordon { id: id.clone() }).await?;
     crate::announce(format_args!("Cordoned {kind} {id}"));
@@ -47,7 +47,7 @@ pub async fn cordon(args: Args) -> anyhow::Result<()> {
 }
 
 pub async fn uncordon(args: Args) -> anyhow::Result<()> {
-    let cluster = args.etcd.connect();
+    let cluster = args.etcd.connect()?;
     let view = cluster.snapshot().await?;
     // A cordon outlives its worker, so that the worker is still cordoned when it comes back.
     let id = match args.target.as_slice() {
@@ -64,7 +64,7 @@ pub async fn uncordon(args: Args) -> anyhow::Result<()> {
 }
 
 pub async fn restart(args: Args) -> anyhow::Result<()> {
-    let cluster = args.etcd.connect();
+    let cluster = args.etcd.connect()?;
     let view = cluster.snapshot().await?;
     let (kind, id) = args.find(&view)?;
     let stopping = view.workers.get(&id).is_some_and(|worker| worker.draining);

@@ -3,15 +3,18 @@
 use std::{future, net::Ipv4Addr};
 
 use anyhow::Context;
-use flotilla_cluster::{Cluster, View, WorkerRecord};
+use flotilla_cluster::{
+    Cluster, View, WorkerRecord, rpc,
+    security::{ClusterSecret, PeerSecurity, Secret},
+};
 use flotilla_worker::{Device, Options};
 use futures::FutureExt;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    flags::host_name,
-    logging::LogLevel,
+    flags::{host_name, secrets::CLUSTER_SECRET},
+    logging::LogFlags,
     process::{Launch, Seat, follow_parent},
     roles::worker::describe,
 };
@@ -26,11 +29,19 @@ pub struct Args {
     device_sharers: usize,
     #[arg(long)]
     threads: Option<usize>,
+    #[arg(long, env = CLUSTER_SECRET, hide_env_values = true)]
+    cluster_secret: Secret,
+}
+
+/// Keeps the machine's other users from the ports that `serve` and its workers open for each other.
+pub fn share(secret: &Secret) -> anyhow::Result<()> {
+    Ok(rpc::secure(PeerSecurity { secret: Some(ClusterSecret::new(secret)?), tls: None })?)
 }
 
 /// Prints its record, then serves until its parent is gone.
 pub async fn run(args: Args) -> anyhow::Result<()> {
     follow_parent(CancellationToken::new());
+    share(&args.cluster_secret)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot open a worker's port")?;
     let options = Options { device_sharers: args.device_sharers, threads: args.threads, ..Options::new(args.device) };
     let (address, host) = (listener.local_addr()?.to_string(), host_name());
@@ -38,13 +49,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(flotilla_worker::serve(listener, options, future::pending()).await?)
 }
 
-pub fn launch(cluster: &Cluster, id: String, seat: Seat, threads: Option<u32>, log_level: LogLevel) -> Launch {
+pub fn launch(cluster: &Cluster, id: String, seat: Seat, threads: Option<u32>, logs: LogFlags) -> Launch {
     let mut arguments = vec![
         COMMAND.to_owned(),
         format!("--device={}", seat.device),
         format!("--device-sharers={}", seat.device_sharers),
-        format!("--log-level={}", log_level.as_str()),
     ];
+    arguments.extend(logs.arguments());
     arguments.extend(threads.map(|threads| format!("--threads={threads}")));
     let cluster = cluster.clone();
     Launch {

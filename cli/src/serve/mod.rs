@@ -5,7 +5,9 @@ pub mod child;
 use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
-use flotilla_cluster::{Cluster, LoadFormat, ModelOptions, ModelSpec, ModelState, View, monitoring::Metrics};
+use flotilla_cluster::{
+    Cluster, LoadFormat, ModelOptions, ModelSpec, ModelState, View, monitoring::Metrics, security::Secret,
+};
 use flotilla_coordinator::{Options, planner};
 use flotilla_models::{Checkpoint, Files};
 use flotilla_router::Router;
@@ -15,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     catalog,
-    flags::{DeviceChoice, DeviceFlags, ModelFlags, RouterFlags, ShutdownFlags, StepFlags},
-    logging::LogLevel,
+    flags::{DeviceChoice, DeviceFlags, ModelFlags, RouterFlags, ShutdownFlags, StepFlags, secrets::CLUSTER_SECRET},
+    logging::LogFlags,
     process::{Machine, Seat, Signals, Supervisor},
     roles::{coordinator::coordinate, router::route},
 };
@@ -35,18 +37,21 @@ pub struct Args {
     pub model: ModelFlags,
 }
 
-pub async fn run(args: Args, log_level: LogLevel) -> anyhow::Result<()> {
+pub async fn run(args: Args, logs: LogFlags) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
+    let secret = Secret::new(&format!("{:032x}", rand::random::<u128>()));
+    child::share(&secret)?;
     // The ports open first, so that a taken one fails at once and /health answers during a long download.
     let (listeners, addresses) = args.router.bind().await?;
     let (cluster, metrics, supervisor) = (Cluster::in_process(), Metrics::default(), Supervisor::new()?);
     let router = Router::new(cluster.clone(), args.router.limits.limits(), metrics.clone());
 
     let start = async {
-        let (spec, seats) = prepare(&args).await?;
+        let (spec, mut seats) = prepare(&args).await?;
+        seats.iter_mut().for_each(|seat| seat.environment.push((CLUSTER_SECRET.into(), secret.expose().into())));
         let workers = seats.len();
         let launch =
-            |(index, seat)| child::launch(&cluster, format!("worker-{index}"), seat, args.devices.threads, log_level);
+            |(index, seat)| child::launch(&cluster, format!("worker-{index}"), seat, args.devices.threads, logs);
         supervisor.start(seats.into_iter().enumerate().map(launch).collect()).await?;
         cluster.view().wait_for(|view| view.workers.len() == workers).await?;
         cluster.put(&spec).await?;
@@ -67,7 +72,7 @@ pub async fn run(args: Args, log_level: LogLevel) -> anyhow::Result<()> {
         coordinate(cluster.clone(), listener, options, &metrics, CancellationToken::new()).await
     };
     let engine = async { try_join!(start, coordinator).map(drop) };
-    let outcome = route(&router, listeners, signals, &args.shutdown, engine).await;
+    let outcome = route(&router, listeners, signals, &args.shutdown, std::time::Duration::ZERO, engine).await;
     supervisor.stop().await;
     outcome
 }

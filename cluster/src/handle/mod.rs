@@ -19,7 +19,7 @@ use tokio::runtime;
 use crate::{
     Record, View, ViewReceiver,
     monitoring::Metrics,
-    store::{Endpoint, EtcdStore, Keys, MemoryStore, Revision, Store, StoreError},
+    store::{Endpoint, EtcdAccess, EtcdStore, Keys, MemoryStore, Revision, Store, StoreError},
 };
 pub use batch::Batch;
 pub(crate) use batch::path;
@@ -35,6 +35,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// A handle on the records under `/flotilla/<cluster>/v1/`. Its tasks run on the Tokio runtime that it was made on.
 #[derive(Clone)]
 pub struct Cluster {
+    name: Arc<str>,
     keys: Arc<Keyspace>,
     view: Arc<OnceLock<ViewReceiver>>,
     runtime: runtime::Handle,
@@ -42,9 +43,9 @@ pub struct Cluster {
 
 impl Cluster {
     /// etcd need not be running yet.
-    pub fn etcd(endpoints: &[Endpoint], name: &str) -> Self {
+    pub fn etcd(endpoints: &[Endpoint], access: EtcdAccess, name: &str) -> Self {
         let milliseconds = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        Self::new(Arc::new(EtcdStore::new(endpoints)), name, milliseconds)
+        Self::new(Arc::new(EtcdStore::new(endpoints, access)), name, milliseconds)
     }
 
     /// A cluster whose roles all live in this process.
@@ -54,7 +55,11 @@ impl Cluster {
 
     fn new(store: Arc<dyn Store>, name: &str, clock: fn() -> u64) -> Self {
         let keys = Arc::new(Keyspace::new(store, name, clock));
-        Self { keys, view: Arc::default(), runtime: runtime::Handle::current() }
+        Self { name: name.into(), keys, view: Arc::default(), runtime: runtime::Handle::current() }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// A copy of the records that follows the store, and keeps its content while the store is away.

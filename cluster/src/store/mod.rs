@@ -12,8 +12,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-pub use etcd::Endpoint;
 pub(crate) use etcd::EtcdStore;
+pub use etcd::{Endpoint, EtcdAccess, EtcdUser};
 pub(crate) use memory::MemoryStore;
 
 /// A logical clock: every transaction that changes something raises it.

@@ -49,7 +49,7 @@ impl Rig {
     pub fn store(&self) -> Arc<dyn Store> {
         match self {
             Self::Memory(store) => store.clone(),
-            Self::Etcd(etcd) => Arc::new(EtcdStore::new(&[etcd.endpoint()])),
+            Self::Etcd(etcd) => Arc::new(EtcdStore::new(&[etcd.endpoint()], Default::default())),
         }
     }
 
@@ -125,7 +125,7 @@ impl Etcd {
     }
 
     pub async fn answering(&self) {
-        let store = EtcdStore::new(&[self.endpoint()]);
+        let store = EtcdStore::new(&[self.endpoint()], Default::default());
         soon(async {
             while store.read(Keys::One("any")).await.is_err() {
                 sleep(Duration::from_millis(50)).await;

@@ -69,7 +69,8 @@ async fn check(spec: &ModelSpec) -> Result<Arc<Demand>, String> {
 async fn fetch(worker: &WorkerRecord, spec: ModelSpec) -> Result<(), String> {
     let Ok(mut client) = rpc::worker_client(&worker.address) else { return Ok(()) };
     let is_about_the_worker = |status: &Status| {
-        std::error::Error::source(status).is_some() || matches!(status.code(), Code::Unimplemented | Code::Cancelled)
+        std::error::Error::source(status).is_some()
+            || matches!(status.code(), Code::Unimplemented | Code::Cancelled | Code::Unauthenticated)
     };
     match client.fetch(FetchRequest { model: spec.source, commit: spec.commit.unwrap_or_default() }).await {
         Err(status) if !is_about_the_worker(&status) => Err(format!("{} failed: {}", worker.id, describe(&status))),

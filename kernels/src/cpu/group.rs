@@ -19,7 +19,8 @@ const ACCEPT_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Invitation {
     listener: TcpListener,
-    /// Tells the ranks of this group from anything else that finds the port.
+    /// Tells the ranks of this group from anything else that finds the port. Only roles that have proved the cluster
+    /// secret are ever sent it.
     token: u128,
 }
 
@@ -239,6 +240,24 @@ mod tests {
         let mut groups = on_each_rank(2, &interrupt, |group| group);
         interrupt.raise();
         assert!(groups[1].receive(0, &mut [0.0]).unwrap_err().to_string().contains("interrupted"));
+    }
+
+    #[test]
+    fn callers_without_the_token_take_no_ranks_place() {
+        let (invitation, ticket) = invite();
+        let (address, interrupt) = (invitation.listener.local_addr().unwrap(), Interrupt::default());
+        let deadline = Instant::now() + FORMATION_TIME;
+        let strangers = [0, invitation.token ^ (1 << 127)].map(|token| {
+            let mut link = Link::connect(address, &interrupt).unwrap();
+            link.send(cast_slice(&[token, 1, 2]), deadline).map(|()| link).unwrap()
+        });
+        let host = thread::spawn(move || invitation.host(2, &Interrupt::default(), deadline));
+        let mut guest = Group::join(&ticket, 1, 2, &interrupt).unwrap();
+        host.join().unwrap().unwrap().send(1, &[7.0]).unwrap();
+        let mut received = [0.0];
+        guest.receive(0, &mut received).unwrap();
+        assert_eq!(received, [7.0]);
+        assert!(strangers.into_iter().all(|mut link| link.receive(&mut [], deadline).is_err()));
     }
 
     #[test]

@@ -84,6 +84,7 @@ pub fn tokenized(Tokenized { tokens, token_strs, max_model_len }: Tokenized) -> 
 pub fn status(ApiError { kind, message, .. }: ApiError) -> Status {
     let code = match kind {
         ErrorKind::Invalid | ErrorKind::ContextExceeded => Code::InvalidArgument,
+        ErrorKind::Unauthenticated => Code::Unauthenticated,
         ErrorKind::UnknownModel => Code::NotFound,
         ErrorKind::UnknownRoute | ErrorKind::WrongMethod => Code::Unimplemented,
         ErrorKind::TooLarge => Code::OutOfRange,

@@ -1,52 +1,43 @@
-//! Connections that send at once, and that close when the client stops reading.
+//! Connections with or without TLS, which close when the client stops reading.
 
 use std::{
     io::{self, IoSlice},
-    net::SocketAddr,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
+use flotilla_cluster::security::{Acceptor, ServerTls, Socket, starts_tls};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
     net::{TcpListener, TcpStream},
     time::{Sleep, sleep},
 };
 
-pub struct Listener {
-    inner: TcpListener,
-    patience: Duration,
-}
+const USE_HTTPS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nContent-Type: text/plain\r\nContent-Length: 35\r\n\
+    Connection: close\r\n\r\nThis port speaks TLS; use https://\n";
 
-pub struct Connection {
+struct Connection {
     stream: TcpStream,
     patience: Duration,
     /// Runs while the socket takes no bytes.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl Listener {
-    pub fn new(inner: TcpListener, patience: Duration) -> Self {
-        Self { inner, patience }
-    }
+pub fn accept(listener: TcpListener, tls: Option<ServerTls>, patience: Duration) -> Acceptor {
+    Acceptor::new(listener, move |stream, _| open(Connection { stream, patience, stall: None }, tls.clone()))
 }
 
-impl axum::serve::Listener for Listener {
-    type Io = Connection;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Connection, SocketAddr) {
-        let (stream, address) = axum::serve::Listener::accept(&mut self.inner).await;
-        if let Err(error) = stream.set_nodelay(true) {
-            tracing::debug!(%address, %error, "cannot set TCP_NODELAY");
-        }
-        (Connection { stream, patience: self.patience, stall: None }, address)
+async fn open(mut connection: Connection, tls: Option<ServerTls>) -> io::Result<Socket> {
+    let Some(tls) = tls else { return Ok(Socket::new(connection)) };
+    if starts_tls(&connection.stream).await? {
+        return tls.accept(connection).await;
     }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.inner.local_addr()
-    }
+    connection.write_all(USE_HTTPS).await?;
+    connection.shutdown().await?;
+    // Closing with the request unread would reset the connection, and lose the answer.
+    tokio::io::copy(&mut connection, &mut tokio::io::sink()).await?;
+    Err(io::Error::other("the client does not use TLS"))
 }
 
 impl AsyncRead for Connection {

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use super::*;
 
 fn connect(etcd: &Etcd) -> Cluster {
-    Cluster::etcd(&[etcd.endpoint()], "test")
+    Cluster::etcd(&[etcd.endpoint()], Default::default(), "test")
 }
 
 #[tokio::test]
@@ -79,7 +79,7 @@ async fn a_process_that_sleeps_through_a_wipe_does_not_undo_a_later_removal() {
     let endpoint = etcd.endpoint();
     let sleeper = tokio::task::spawn_blocking(move || {
         runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-            let cluster = Cluster::etcd(&[endpoint], "test");
+            let cluster = Cluster::etcd(&[endpoint], Default::default(), "test");
             listed.send(until(&cluster, |view| view.models.len() == 2).await).unwrap();
             // This blocks the whole runtime, and the view's task with it.
             woken.recv().unwrap();
@@ -121,7 +121,7 @@ async fn one_member_of_three_can_freeze_but_a_member_alone_is_not_believed() {
     let mut members = Etcd::members::<3>();
     members.iter_mut().for_each(Etcd::launch);
     join_all(members.iter().map(Etcd::answering)).await;
-    let cluster = Cluster::etcd(&members.each_ref().map(Etcd::endpoint), "test");
+    let cluster = Cluster::etcd(&members.each_ref().map(Etcd::endpoint), Default::default(), "test");
     let _registration = cluster.register(worker(1));
     cluster.put(&model("m")).await.unwrap();
     without_a_gap(&cluster, async {

@@ -9,24 +9,27 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::timeout;
-use tonic::{
-    Code, Request, Status,
-    metadata::MetadataValue,
-    transport::{self, Channel},
-};
+use tonic::{Code, Request, Status, metadata::MetadataValue, service::interceptor::InterceptedService, transport};
 
-use super::Endpoint;
+use super::{
+    Endpoint,
+    access::{EtcdAccess, Session, Token, needs_login, within},
+};
 use crate::store::StoreError;
 
+/// To one member, as this process's user.
+pub type Channel = InterceptedService<transport::Channel, Token>;
+
 pub struct Members {
+    access: EtcdAccess,
     members: Vec<Member>,
     current: AtomicUsize,
 }
 
 struct Member {
     endpoint: Endpoint,
-    channel: Mutex<Option<Channel>>,
+    channel: Mutex<Option<transport::Channel>>,
+    session: Session,
 }
 
 /// Without this header, a member that is cut off from the others goes quiet instead of failing.
@@ -37,9 +40,13 @@ pub fn needing_leader<T>(message: T) -> Request<T> {
 }
 
 impl Members {
-    pub fn new(endpoints: &[Endpoint]) -> Self {
-        let member = |endpoint: &Endpoint| Member { endpoint: endpoint.clone(), channel: Mutex::new(None) };
-        Self { members: endpoints.iter().map(member).collect(), current: AtomicUsize::new(0) }
+    pub fn new(endpoints: &[Endpoint], access: EtcdAccess) -> Self {
+        let member = |endpoint: &Endpoint| Member {
+            endpoint: endpoint.clone(),
+            channel: Mutex::new(None),
+            session: Session::default(),
+        };
+        Self { access, members: endpoints.iter().map(member).collect(), current: AtomicUsize::new(0) }
     }
 
     /// For a call that is safe to repeat. It also returns which member answered.
@@ -61,20 +68,34 @@ impl Members {
     pub async fn ask_current<T, F: Future<Output = Result<T, Status>>>(
         &self,
         deadline: Duration,
-        call: impl FnOnce(Channel) -> F,
+        call: impl Fn(Channel) -> F,
     ) -> Result<T, StoreError> {
         self.ask(self.current.load(Relaxed), deadline, call).await
     }
 
     pub async fn ask<T, F: Future<Output = Result<T, Status>>>(
         &self,
-        member: usize,
+        index: usize,
         deadline: Duration,
-        call: impl FnOnce(Channel) -> F,
+        call: impl Fn(Channel) -> F,
     ) -> Result<T, StoreError> {
-        let channel = self.members.get(member).ok_or_else(|| StoreError::Unavailable("no address".into()))?.channel();
-        let silence = |_| Err(Status::unavailable(format!("no answer within {deadline:?}")));
-        timeout(deadline, call(channel)).await.unwrap_or_else(silence).map_err(|status| self.failed(member, &status))
+        let member = self.members.get(index).ok_or_else(|| StoreError::Unavailable("no address".into()))?;
+        let channel = member.slot().get_or_insert_with(|| self.access.channel(&member.endpoint)).clone();
+        let failed = |status| self.failed(index, &status);
+        let mut rejected = None;
+        loop {
+            let token = match &self.access.user {
+                Some(user) => member.session.token(user, channel.clone(), rejected.as_ref()).await.map_err(failed)?,
+                None => Token::default(),
+            };
+            match within(deadline, call(Channel::new(channel.clone(), token.clone()))).await {
+                // etcd did nothing with such a call, so even a write may be repeated.
+                Err(status) if token.is_outdated(&status) && self.access.user.is_some() && rejected.is_none() => {
+                    rejected = Some(token);
+                }
+                outcome => return outcome.map_err(failed),
+            }
+        }
     }
 
     pub fn failed(&self, index: usize, status: &Status) -> StoreError {
@@ -82,7 +103,14 @@ impl Members {
         if let InvalidArgument | NotFound | FailedPrecondition | OutOfRange | ResourceExhausted | PermissionDenied
         | Unauthenticated = status.code()
         {
-            return StoreError::Refused(status.message().to_owned());
+            let advice = match status.code() {
+                PermissionDenied => "; its user needs to read and write the keys that start with /flotilla/",
+                _ if needs_login(status) || status.message().contains("authentication failed") => {
+                    "; check --etcd-user and --etcd-password"
+                }
+                _ => "",
+            };
+            return StoreError::Refused(format!("{}{advice}", status.message()));
         }
         let member = &self.members[index];
         // A connection whose packets vanish would otherwise be kept for as long as TCP retries.
@@ -95,12 +123,7 @@ impl Members {
 }
 
 impl Member {
-    fn channel(&self) -> Channel {
-        let connect = || transport::Endpoint::from(self.endpoint.0.clone()).tcp_nodelay(true).connect_lazy();
-        self.slot().get_or_insert_with(connect).clone()
-    }
-
-    fn slot(&self) -> MutexGuard<'_, Option<Channel>> {
+    fn slot(&self) -> MutexGuard<'_, Option<transport::Channel>> {
         self.channel.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

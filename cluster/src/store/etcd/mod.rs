@@ -1,5 +1,6 @@
 //! The store of a cluster of processes: etcd, through the API of its version 3.4.
 
+mod access;
 mod endpoint;
 mod members;
 mod wire {
@@ -11,11 +12,12 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
 use tokio::time::timeout;
-use tonic::{Code, Status, Streaming, transport::Channel};
+use tonic::{Code, Status, Streaming};
 
 use super::{Change, Changes, Condition, Entry, Keys, LeaseId, Listing, Revision, Store, StoreError, Write};
+pub use access::{EtcdAccess, EtcdUser};
 pub use endpoint::Endpoint;
-use members::{Members, needing_leader};
+use members::{Channel, Members, needing_leader};
 use wire::{compare, kv_client::KvClient, lease_client::LeaseClient, operation, watch_client::WatchClient};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(3);
@@ -31,8 +33,8 @@ pub struct EtcdStore {
 
 impl EtcdStore {
     /// Connects on first use.
-    pub fn new(endpoints: &[Endpoint]) -> Self {
-        Self { members: Arc::new(Members::new(endpoints)) }
+    pub fn new(endpoints: &[Endpoint], access: EtcdAccess) -> Self {
+        Self { members: Arc::new(Members::new(endpoints, access)) }
     }
 }
 
@@ -44,11 +46,11 @@ impl Store for EtcdStore {
     }
 
     async fn commit(&self, conditions: Vec<Condition>, writes: Vec<Write>) -> Result<Option<Revision>, StoreError> {
-        let request = needing_leader(wire::TxnRequest {
+        let request = &wire::TxnRequest {
             conditions: conditions.into_iter().map(Into::into).collect(),
             operations: writes.into_iter().map(Into::into).collect(),
-        });
-        let call = |channel| async move { KvClient::new(channel).txn(request).await };
+        };
+        let call = |channel| async move { KvClient::new(channel).txn(needing_leader(request.clone())).await };
         let reply = self.members.ask_current(CALL_DEADLINE, call).await?.into_inner();
         if !reply.succeeded {
             return Err(StoreError::Conflict);

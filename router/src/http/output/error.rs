@@ -2,7 +2,10 @@
 
 use axum::{
     Extension, Json,
-    http::{StatusCode, header::RETRY_AFTER},
+    http::{
+        StatusCode,
+        header::{RETRY_AFTER, WWW_AUTHENTICATE},
+    },
     response::{IntoResponse, Response},
 };
 use serde_json::{Value, json};
@@ -14,6 +17,7 @@ const RETRY_AFTER_SECONDS: &str = "1";
 fn status(kind: ErrorKind) -> StatusCode {
     match kind {
         ErrorKind::Invalid | ErrorKind::ContextExceeded => StatusCode::BAD_REQUEST,
+        ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
         ErrorKind::UnknownModel | ErrorKind::UnknownRoute => StatusCode::NOT_FOUND,
         ErrorKind::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
         ErrorKind::Stalled => StatusCode::REQUEST_TIMEOUT,
@@ -37,6 +41,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let is_temporary = matches!(self.kind, ErrorKind::Overloaded | ErrorKind::Unavailable);
         let retry = is_temporary.then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
-        (status(self.kind), retry, Extension(self.kind), Json(body(&self))).into_response()
+        let challenge = (self.kind == ErrorKind::Unauthenticated).then_some([(WWW_AUTHENTICATE, "Bearer")]);
+        (status(self.kind), retry, challenge, Extension(self.kind), Json(body(&self))).into_response()
     }
 }

@@ -1,0 +1,31 @@
+//! Secrets reach child processes through the environment, since every user of a machine can read command lines.
+
+use std::ffi::OsString;
+
+pub const CLUSTER_SECRET: &str = "FLOTILLA_CLUSTER_SECRET";
+pub const ETCD_PASSWORD: &str = "FLOTILLA_ETCD_PASSWORD";
+const FLAGS: [&[u8]; 2] = [b"--cluster-secret", b"--etcd-password"];
+
+/// The arguments without the flags that have those variables, and their values.
+pub fn withheld(mut arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut kept = Vec::new();
+    while let Some(argument) = arguments.next() {
+        let mut parts = argument.as_encoded_bytes().splitn(2, |&byte| byte == b'=');
+        if !parts.next().is_some_and(|flag| FLAGS.contains(&flag)) {
+            kept.push(argument);
+        } else if parts.next().is_none() {
+            arguments.next();
+        }
+    }
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn both_spellings_of_a_secret_go_and_all_else_stays() {
+        let arguments = "worker --cluster-secret --a= --etcd-password=b=c --cluster-secret-file d --etcd-user=e";
+        let kept = super::withheld(arguments.split(' ').map(Into::into));
+        assert_eq!(kept, ["worker", "--cluster-secret-file", "d", "--etcd-user=e"]);
+    }
+}
