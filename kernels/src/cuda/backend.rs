@@ -1,7 +1,7 @@
 //! `Backend` for one CUDA device.
 
 use std::ops::Range;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
 use super::attention::{self, HeadAttention, KvPool, Operands, Rope, StagedWork};
 use super::attention_work::{AttentionWork, DecodeItem, PromptTile};
@@ -11,7 +11,7 @@ use super::expert_routing::{OwnRows, Router};
 use super::experts::Experts;
 use super::latent::{self, LatentAttention};
 use super::memory::{Address, DeviceBuffer};
-use super::nccl::{self, Communicator, Group};
+use super::nccl::{self, Group, Groups};
 use super::product::{Product, Products};
 use super::sampler::Sampler;
 use super::staging::Staging;
@@ -19,6 +19,7 @@ use super::tensors::{Normed, Tensor};
 use super::tuning::Tuning;
 use super::upload::Uploader;
 use super::{libraries, residual, streamed};
+use crate::cpu::Interrupt;
 use crate::{
     AttentionShape, Backend, Batch, Capacity, Dtype, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights,
     Gate, HeldExpert, Input, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, PAGE_TOKENS, PageId, Residual,
@@ -54,7 +55,7 @@ pub struct CudaBackend {
     /// Set by the first attention shape, since all layers share one division of the batch.
     busy_items: Option<usize>,
     staged: Staged,
-    groups: Vec<Weak<Communicator>>,
+    groups: Groups,
 }
 
 pub enum Attention {
@@ -91,11 +92,17 @@ impl CudaBackend {
             work: AttentionWork::default(),
             busy_items: None,
             staged: Staged::default(),
-            groups: Vec::new(),
+            groups: Groups::new(&device),
             device,
             capacity,
             hopper,
         })
+    }
+
+    /// Lets another thread abort the groups that it joins from now on.
+    pub fn interrupted_by(mut self, interrupt: Interrupt) -> Self {
+        self.groups.interrupt = interrupt;
+        self
     }
 
     #[doc(hidden)]
@@ -223,10 +230,7 @@ impl Backend for CudaBackend {
     }
 
     fn join(&mut self, ticket: &[u8], rank: usize, ranks: usize) -> Result<Group> {
-        let group = Group::join(&self.device, ticket, rank, ranks)?;
-        self.groups.retain(|group| group.strong_count() > 0);
-        self.groups.push(group.watch());
-        Ok(group)
+        self.groups.join(ticket, rank, ranks)
     }
 
     fn reset_counts(&mut self, slot: Slot, prompt: &[u32], generated: &[u32]) -> Result<()> {
@@ -426,7 +430,7 @@ impl Backend for CudaBackend {
     fn poll(&mut self, step: StepTicket) -> Result<Option<Vec<Sampled>>> {
         let results = self.staging.poll(step)?;
         // Checked afterwards, since a step that lost a peer may end with wrong values.
-        self.groups.iter().filter_map(Weak::upgrade).try_for_each(|group| group.check())?;
+        self.groups.check()?;
         Ok(results)
     }
 
