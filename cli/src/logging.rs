@@ -5,8 +5,19 @@ use std::io::{self, IsTerminal};
 use clap::ValueEnum;
 use tracing_subscriber::EnvFilter;
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum LogLevel {
+#[derive(Clone, Copy, clap::Args)]
+pub struct LogFlags {
+    /// How much to log to standard error; RUST_LOG overrides it
+    #[arg(long, env = "FLOTILLA_LOG_LEVEL", global = true, ignore_case = true, default_value = "info")]
+    log_level: Level,
+
+    /// Lines for people, or one JSON object a line
+    #[arg(long, env = "FLOTILLA_LOG_FORMAT", global = true, ignore_case = true, default_value = "text")]
+    log_format: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Level {
     Error,
     #[value(alias = "warning")]
     Warn,
@@ -15,28 +26,46 @@ pub enum LogLevel {
     Trace,
 }
 
-impl LogLevel {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Error => "error",
-            Self::Warn => "warn",
-            Self::Info => "info",
-            Self::Debug => "debug",
-            Self::Trace => "trace",
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl LogFlags {
+    pub fn init(self) {
+        let filter = match std::env::var(EnvFilter::DEFAULT_ENV) {
+            Ok(directives) if !directives.is_empty() => directives,
+            _ => format!("error,flotilla={}", spelling(&self.log_level)),
+        };
+        let logs = tracing_subscriber::fmt()
+            .with_env_filter(EnvFilter::new(filter))
+            .with_writer(io::stderr)
+            .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+            .log_internal_errors(false);
+        match self.log_format {
+            Format::Text => logs.with_target(false).init(),
+            Format::Json => {
+                logs.json().flatten_event(true).init();
+                std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+            }
         }
+    }
+
+    /// Says why the command failed.
+    pub fn report(self, error: &anyhow::Error) {
+        match self.log_format {
+            Format::Json if tracing::enabled!(tracing::Level::ERROR) => tracing::error!("{error:#}"),
+            _ => eprintln!("error: {error:#}"),
+        }
+    }
+
+    /// Makes a child process log in the same way.
+    pub fn arguments(self) -> [String; 2] {
+        [format!("--log-level={}", spelling(&self.log_level)), format!("--log-format={}", spelling(&self.log_format))]
     }
 }
 
-pub fn init(level: LogLevel) {
-    let filter = match std::env::var(EnvFilter::DEFAULT_ENV) {
-        Ok(directives) if !directives.is_empty() => directives,
-        _ => format!("error,flotilla={}", level.as_str()),
-    };
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(filter))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+fn spelling(choice: &impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

@@ -6,23 +6,29 @@ mod chat;
 mod client;
 mod flags;
 mod logging;
+mod models_file;
 mod operate;
 mod plan;
 mod process;
 mod pulse;
 mod roles;
 mod serve;
+mod traces;
 
 use std::{
     fmt::Display,
     io::{self, Write},
     process::ExitCode,
+    time::Duration,
 };
 
 use clap::{Parser, Subcommand};
 
-use logging::LogLevel;
+use logging::LogFlags;
 use operate::{model, orders, status};
+
+/// How long tasks have to be dropped at the exit, which logs the usage of the requests that were still open.
+const WIND_DOWN: Duration = Duration::from_millis(250);
 
 /// Distributed inference for Hugging Face language models
 #[derive(Parser)]
@@ -31,9 +37,8 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
 
-    /// How much to log to standard error; RUST_LOG overrides it
-    #[arg(long, env = "FLOTILLA_LOG_LEVEL", global = true, ignore_case = true, default_value = "info")]
-    log_level: LogLevel,
+    #[command(flatten)]
+    logs: LogFlags,
 }
 
 #[derive(Subcommand)]
@@ -68,6 +73,16 @@ enum Command {
 }
 
 impl Command {
+    /// What traces call this process, if it has any spans to export.
+    fn service(&self) -> Option<&'static str> {
+        match self {
+            Self::Serve(_) => Some("flotilla"),
+            Self::Router(_) => Some("flotilla-router"),
+            Self::Coordinator(_) => Some("flotilla-coordinator"),
+            _ => self.is_worker().then_some("flotilla-worker"),
+        }
+    }
+
     fn is_worker(&self) -> bool {
         matches!(self, Self::Worker(_) | Self::WorkerChild(_))
     }
@@ -75,9 +90,10 @@ impl Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(std::env::args_os().map(flags::respell));
-    logging::init(cli.log_level);
-    let is_worker = cli.command.is_worker();
-    let status = run(cli).inspect_err(|error| eprintln!("error: {error:#}")).map_or(1, |()| 0);
+    let (logs, is_worker) = (cli.logs, cli.command.is_worker());
+    logs.init();
+    let status = run(cli).inspect_err(|error| logs.report(error)).map_or(1, |()| 0);
+    traces::flush();
     if is_worker {
         process::system::exit_at_once(status);
     }
@@ -86,6 +102,7 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<()> {
     process::system::raise_open_file_limit();
+    cli.command.service().map_or(Ok(()), traces::start)?;
     let mut builder = match cli.command.is_worker() {
         // A worker computes on threads of its own, and its one stream is quickest without hand-offs.
         true => tokio::runtime::Builder::new_current_thread(),
@@ -94,7 +111,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     let runtime = builder.enable_all().build()?;
     let outcome = runtime.block_on(async {
         match cli.command {
-            Command::Serve(args) => serve::run(*args, cli.log_level).await,
+            Command::Serve(args) => serve::run(*args, cli.logs).await,
             Command::Router(args) => roles::router::run(*args).await,
             Command::Coordinator(args) => roles::coordinator::run(*args).await,
             Command::Worker(args) => roles::worker::run(*args).await,
@@ -109,8 +126,8 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             Command::WorkerChild(args) => serve::child::run(args).await,
         }
     });
-    // Blocking work, such as loading a tokenizer, must not delay the exit.
-    runtime.shutdown_background();
+    // Blocking work, such as loading a tokenizer, must not delay the exit for longer.
+    runtime.shutdown_timeout(WIND_DOWN);
     outcome
 }
 

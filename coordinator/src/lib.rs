@@ -69,7 +69,8 @@ impl Coordinator {
             build: BUILD.to_owned(),
             draining: false,
         };
-        let (service, metrics) = (Service::new(record.instance), CoordinatorMetrics::register(metrics));
+        let service = Service::new(record.instance);
+        let metrics = CoordinatorMetrics::register(metrics, record.id.clone(), cluster.view());
         Self { cluster, options, record, service, metrics, draining: CancellationToken::new() }
     }
 
@@ -107,7 +108,8 @@ impl Coordinator {
         registration.revoke().await;
     }
 
-    /// With nobody to hand its replicas to, it serves them until they are idle, and leaves them for the next.
+    /// With nobody to hand its replicas to, it serves them until they are idle, and leaves them for the next. In an
+    /// upgrade the next is of another build and could not run them, so it stays until their workers have gone.
     async fn drain(&self, shutdown: &CancellationToken, registration: &Registration<CoordinatorRecord>, peers: &Peers) {
         shutdown.cancelled().await;
         self.draining.cancel();
@@ -115,14 +117,12 @@ impl Coordinator {
         let (view, down, mut ticks) = (self.cluster.view(), peers.down(), ticks::start());
         loop {
             let stations = self.service.stations();
-            let can_hand_over = {
+            let is_succeeded = {
                 let (view, down) = (view.borrow(), down.borrow());
-                let is_heir = |other: &CoordinatorRecord| {
-                    other.id != self.record.id && other.build == BUILD && !other.draining && !down.contains(other)
-                };
-                view.link != Link::Lost && view.coordinators.values().any(is_heir)
+                let stays = |it: &CoordinatorRecord| it.id != self.record.id && !it.draining && !down.contains(it);
+                view.link != Link::Lost && view.coordinators.values().any(stays)
             };
-            if stations.iter().all(|station| !can_hand_over && station.sequences() == 0) {
+            if stations.iter().all(|station| !is_succeeded && station.sequences() == 0) {
                 return;
             }
             ticks.tick().await;

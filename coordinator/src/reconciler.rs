@@ -61,6 +61,7 @@ impl<'a> Reconciler<'a> {
     }
 
     fn follow(&mut self, view: &View) {
+        self.metrics.follow(view);
         let is_own = |assignment: &&Assignment| assignment.coordinator.is_same_process(self.own);
         self.replicas.retain(|id, Running { station, .. }| {
             let wanted = view.assignments.get(id).filter(is_own);

@@ -1,6 +1,7 @@
 //! The contract between a model's layers and a device.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::{Batch, Result, Sampled, Slot, WeightBlock};
 
@@ -62,6 +63,15 @@ pub struct Residual<'a, B: Backend> {
 /// Names a step between [`Backend::finish`] and the [`Backend::poll`] that returns it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepTicket(pub u64);
+
+/// Time spent on other ranks, waiting for them included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ExchangeTime {
+    /// In reductions and gathers.
+    pub collective: Duration,
+    /// In [`Backend::send`] and [`Backend::receive`].
+    pub pipeline: Duration,
+}
 
 /// Coarse, fused operations on buffers that the caller owns.
 ///
@@ -178,6 +188,10 @@ pub trait Backend: Sized + 'static {
     fn finish(&mut self) -> Result<StepTicket>;
     /// The step's results, one for each output, once it has run. Poll steps in order. It fails if a group has.
     fn poll(&mut self, step: StepTicket) -> Result<Option<Vec<Sampled>>>;
+    /// Of the steps that have run since the last call. It may be an estimate, and is None if there is not even that.
+    fn take_exchange_time(&mut self) -> Option<ExchangeTime> {
+        None
+    }
 
     /// Ascending sizes of the decode graphs worth having, at most `Capacity::sequences` and `Capacity::tokens`.
     fn graph_sizes(&self) -> Vec<usize>;

@@ -10,7 +10,7 @@ mod inspect;
 pub mod noise;
 mod weights;
 
-pub use backend::{AttentionShape, Backend, Capacity, Linear, Memory, Norm, Residual, StepTicket};
+pub use backend::{AttentionShape, Backend, Capacity, ExchangeTime, Linear, Memory, Norm, Residual, StepTicket};
 pub use bandwidth::memory_bandwidth;
 pub use batch::{Batch, Choice, Filters, Input, Output, PAGE_TOKENS, PageId, Penalties, Sampled, Slot, Span};
 pub use error::{Error, Result};

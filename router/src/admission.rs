@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    account::Account,
     catalog::Metadata,
     error::ApiResult,
     generation::{Generation, Identity},
@@ -23,6 +24,7 @@ type Reader<T> = dyn Fn(&Service) -> ApiResult<(Request, T)> + Send + Sync;
 /// A request as it was sent. It is kept until it starts, since another version would tokenise it differently.
 pub struct Arrival<T> {
     service: Arc<Service>,
+    account: Account,
     read: Arc<Reader<T>>,
     body: Arc<Reservation>,
     at: Instant,
@@ -44,19 +46,24 @@ enum Preparation {
 impl<T: Send + 'static> Arrival<T> {
     pub fn new(
         service: &Arc<Service>,
+        account: Account,
         body: Reservation,
         read: impl Fn(&Service) -> ApiResult<(Request, T)> + Send + Sync + 'static,
     ) -> Self {
-        Self { service: service.clone(), read: Arc::new(read), body: Arc::new(body), at: Instant::now() }
+        Self { service: service.clone(), account, read: Arc::new(read), body: Arc::new(body), at: Instant::now() }
     }
 
     /// Checks and tokenises the request.
     pub async fn prepare(&self) -> ApiResult<(Box<Prepared>, T)> {
+        self.prepare_once_loaded().await.inspect_err(|error| self.account.failed(error))
+    }
+
+    async fn prepare_once_loaded(&self) -> ApiResult<(Box<Prepared>, T)> {
         loop {
-            let (read, may_wait) = (self.read.clone(), self.may_wait());
+            let (read, account, may_wait) = (self.read.clone(), self.account.clone(), self.may_wait());
             let job = self.service.work_on(self.body.clone(), move |service| {
                 let (request, extra) = read(service)?;
-                Ok((prepare(service, request, may_wait)?, extra))
+                Ok((prepare(service, &account, request, may_wait)?, extra))
             });
             match job.await? {
                 (Preparation::Done(prepared), extra) => return Ok((prepared, extra)),
@@ -72,7 +79,11 @@ impl<T: Send + 'static> Arrival<T> {
     }
 
     /// Resolves once replicas have queued every choice, which during an outage may take the whole resume timeout.
-    pub async fn start(self, mut prepared: Box<Prepared>) -> ApiResult<Generation> {
+    pub async fn start(self, prepared: Box<Prepared>) -> ApiResult<Generation> {
+        self.start_on_any_version(prepared).await.inspect_err(|error| self.account.failed(error))
+    }
+
+    async fn start_on_any_version(&self, mut prepared: Box<Prepared>) -> ApiResult<Generation> {
         loop {
             let Prepared { identity, request, pool } = *prepared;
             let (model, patience) = (identity.model.clone(), self.service.limits.stalled_reader_timeout);
@@ -83,9 +94,10 @@ impl<T: Send + 'static> Arrival<T> {
                     sleep(REVIEW_INTERVAL).await;
                 }
             };
+            let start = Generation::start(&pool, &self.account, identity, request, reservation, self.at, patience);
             let outcome = tokio::select! {
                 biased;
-                outcome = Generation::start(&pool, identity, request, reservation, self.at, patience) => Some(outcome),
+                outcome = start => Some(outcome),
                 () = superseded => None,
             };
             match outcome.filter(|outcome| outcome.is_ok() || !self.is_superseded(&model, &pool)) {
@@ -107,15 +119,16 @@ impl<T: Send + 'static> Arrival<T> {
     }
 }
 
-fn prepare(service: &Service, request: Request, may_wait: bool) -> ApiResult<Preparation> {
+fn prepare(service: &Service, account: &Account, request: Request, may_wait: bool) -> ApiResult<Preparation> {
     let entry = service.entry(request.model.as_deref())?;
     let version = entry.version();
+    account.is_for(entry.name(), &version.pool.metrics, &request.input);
     if may_wait && matches!(version.metadata, Metadata::Loading) {
         return Ok(Preparation::Early(entry.name().to_owned()));
     }
     let prefix = if matches!(request.input, Input::Chat(_)) { "chatcmpl" } else { "cmpl" };
     Ok(Preparation::Done(Box::new(Prepared {
-        identity: Identity::new(prefix, request.model.clone().unwrap_or_else(|| entry.name().to_owned())),
+        identity: Identity::new(prefix, account.id(), request.model.clone().unwrap_or_else(|| entry.name().to_owned())),
         request: ValidRequest::new(request, version.model()?.clone(), version.context_length()?, &service.limits)?,
         pool: version.pool.clone(),
     })))

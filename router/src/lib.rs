@@ -3,7 +3,9 @@
 //! `http` and `grpc` each build a `request`, and `admission` validates it against the `catalog`. A `generation` takes
 //! a seat in a `pool` for each choice, and streams its answer over a `link` to a coordinator, through `text`.
 
+mod account;
 mod admission;
+pub mod auth;
 mod balance;
 mod catalog;
 mod error;
@@ -14,8 +16,10 @@ mod limits;
 mod link;
 mod listeners;
 mod metrics;
+mod page;
 mod pool;
 mod request;
+mod request_id;
 mod service;
 #[cfg(test)]
 mod tests;
@@ -56,7 +60,7 @@ impl Router {
         let Self { service, cluster, metrics, abandoned } = self;
         let patience = service.limits.resume_timeout;
         let servers = futures::future::try_join(
-            http::serve(listeners.http, service.clone(), metrics, shutdown.clone()),
+            http::serve(listeners.http, service.clone(), cluster.clone(), metrics, shutdown.clone()),
             grpc::serve(listeners.grpc, service.clone(), shutdown),
         );
         tokio::select! {
@@ -65,6 +69,12 @@ impl Router {
                 Err(Error::stopped("cluster's store", "it no longer reports changes"))
             }
         }
+    }
+
+    /// Goes on serving, but sends clients elsewhere: it is no longer ready, and closes each HTTP connection after its
+    /// answer. The HTTP port then outlasts the shutdown until the streams that are open now have ended.
+    pub fn wind_down(&self) {
+        self.service.farewell.begin();
     }
 
     /// Ends every request now, open or held, with an error that says the server is stopping.

@@ -9,6 +9,7 @@ use crate::{
     Limits,
     catalog::{Catalog, Entry, ModelCard},
     error::{ApiResult, ErrorKind},
+    http::Farewell,
     metrics::RouterMetrics,
     request::{TokenizeRequest, Tokenized},
     text::{Detokenizer, SpecialTokens},
@@ -23,6 +24,7 @@ pub struct Service {
     pub catalog: watch::Sender<Catalog>,
     pub metrics: RouterMetrics,
     pub waiting_room: Arc<WaitingRoom>,
+    pub farewell: Arc<Farewell>,
     small_jobs: Arc<Semaphore>,
     large_jobs: Arc<Semaphore>,
 }
@@ -30,10 +32,12 @@ pub struct Service {
 impl Service {
     pub fn new(limits: Limits, metrics: &Metrics) -> Self {
         let cores = available_parallelism().map_or(1, NonZero::get);
+        let catalog = watch::Sender::default();
         Self {
-            catalog: watch::Sender::default(),
-            metrics: RouterMetrics::register(metrics),
+            metrics: RouterMetrics::register(metrics, catalog.subscribe()),
+            catalog,
             waiting_room: WaitingRoom::new(limits.max_waiting_bytes),
+            farewell: Arc::default(),
             // With a thread for each request of a burst, those that carry tokens and pulses would starve.
             small_jobs: Arc::new(Semaphore::new(2 * cores)),
             large_jobs: Arc::new(Semaphore::new(cores.div_ceil(2))),

@@ -4,7 +4,7 @@ use crate::{Api, eventually};
 
 impl Api {
     /// The sum of a metric over the series whose labels contain `label`. `None` if there is no such series.
-    async fn sum(&self, name: &str, label: &str) -> Option<f64> {
+    pub async fn sum(&self, name: &str, label: &str) -> Option<f64> {
         let text = self.get("/metrics").await.text;
         text.lines()
             .filter(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with([' ', '{'])))

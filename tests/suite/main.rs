@@ -34,6 +34,8 @@ mod gpu;
 mod grpc;
 mod routing;
 mod sampling;
+mod security;
 mod start_up;
+mod telemetry;
 mod templates;
 mod text;

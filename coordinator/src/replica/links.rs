@@ -3,7 +3,7 @@
 use std::{error::Error, sync::Arc, time::Duration};
 
 use flotilla_cluster::{FailureKind, rpc};
-use flotilla_proto::internal::{Command, Epoch, Heartbeat, Phase, Report, command, report};
+use flotilla_proto::internal::{Command, Effort, Epoch, Heartbeat, Phase, Report, command, report};
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream, SelectAll},
@@ -41,6 +41,7 @@ pub struct Links {
     ticks: Interval,
     /// A rank's word that it lost another, and how long ago that came.
     symptom: Option<(Breakdown, Duration)>,
+    efforts: Vec<(Rank, Effort)>,
 }
 
 impl Links {
@@ -60,7 +61,7 @@ impl Links {
             let (silent_for, heartbeat) = Default::default();
             links.push(Link { commands, silent_for, has_spoken: false, heartbeat });
         }
-        Ok(Self { epoch, station, links, reports, ticks: ticks::start(), symptom: None })
+        Ok(Self { epoch, station, links, reports, ticks: ticks::start(), symptom: None, efforts: Vec::new() })
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
@@ -89,6 +90,11 @@ impl Links {
     /// Changes for as long as any rank is getting somewhere.
     pub fn progress(&self) -> Vec<(Phase, u64)> {
         self.links.iter().map(|link| (link.heartbeat.phase(), link.heartbeat.done_bytes)).collect()
+    }
+
+    /// Those reported since the last call.
+    pub fn take_efforts(&mut self) -> impl Iterator<Item = (Rank, Effort)> {
+        self.efforts.drain(..)
     }
 
     pub fn is_loading(&self) -> bool {
@@ -130,6 +136,10 @@ impl Links {
             }
             Some(report::Kind::Heartbeat(heartbeat)) if is_current => {
                 link.heartbeat = heartbeat;
+                Ok(None)
+            }
+            Some(report::Kind::Effort(effort)) => {
+                self.efforts.extend(is_current.then_some((rank, effort)));
                 Ok(None)
             }
             kind => Ok(kind.filter(|_| is_current && self.symptom.is_none())),

@@ -4,6 +4,7 @@ mod breakdown;
 mod formation;
 mod links;
 mod steps;
+mod timeline;
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,6 +24,7 @@ use crate::{
 use breakdown::Breakdown;
 use links::Links;
 pub use links::describe;
+use timeline::Timeline;
 
 const CPU_STEP_DEADLINE: Duration = Duration::from_secs(900);
 const GPU_STEP_DEADLINE: Duration = Duration::from_secs(60);
@@ -69,7 +71,9 @@ impl Replica {
         let (began, deadline) = (Instant::now(), self.step_deadline());
         let mut port = self.open_session(epoch, config.pages);
         let mut scheduler = Scheduler::new(config);
-        let Err(breakdown) = steps::run(&mut scheduler, &mut links, &mut port, &mut self.metrics, deadline).await;
+        let timeline = Timeline::new(&self.station.assignment, epoch);
+        let Err(breakdown) =
+            steps::run(&mut scheduler, &mut links, &mut port, &mut self.metrics, timeline, deadline).await;
         drop(links);
         let stuck_for = if breakdown.kind == FailureKind::Stuck { deadline } else { Duration::ZERO };
         if began.elapsed().saturating_sub(stuck_for) >= STABLE_AFTER {
@@ -90,7 +94,7 @@ impl Replica {
             tracing::warn!("the KV pool limits the context to {context_length} tokens, of the model's {max_model_len}");
         }
         tracing::info!(%replica, %epoch, kv_tokens = pool_tokens, context_length, "the replica is serving");
-        self.metrics.epoch_began(pages);
+        self.metrics.epoch_began(&self.station.assignment, pages);
         let limits = Limits {
             commit: model.commit.clone().unwrap_or_default(),
             vocabulary: *vocabulary,
@@ -98,7 +102,7 @@ impl Replica {
             sequences: model.options.max_num_seqs as usize + model.options.max_waiting_requests as usize,
         };
         let (session, port) = Session::open(limits, model.options.prefix_caching, &self.service_runtime);
-        self.station.serve(session);
+        self.station.serve(session, self.metrics.load());
         port
     }
 
@@ -108,7 +112,7 @@ impl Replica {
         let worker = &workers[breakdown.rank.0];
         let cause = format!("{} on {} failed: {}", worker.id, worker.device, breakdown.cause);
         tracing::error!(%replica, %epoch, "{cause}");
-        self.metrics.epoch_failed();
+        self.metrics.epoch_failed(breakdown.kind);
         let suspects = breakdown.suspects().map(|rank| workers[rank.0].id.clone()).collect();
         let failure = Failure { epoch, kind: breakdown.kind, suspects, cause, streak: *streak };
         self.station.fail(failure.clone());

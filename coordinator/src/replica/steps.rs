@@ -8,6 +8,7 @@ use flotilla_proto::internal::{command, report};
 use super::{
     breakdown::Breakdown,
     links::{Heard, Links},
+    timeline::Timeline,
 };
 use crate::{
     metrics::ReplicaMetrics,
@@ -22,6 +23,7 @@ pub async fn run(
     links: &mut Links,
     port: &mut Port,
     metrics: &mut ReplicaMetrics,
+    mut timeline: Timeline,
     deadline: Duration,
 ) -> Result<Infallible, Breakdown> {
     let mut waited = Duration::ZERO;
@@ -45,23 +47,28 @@ pub async fn run(
                 (Heard::Tick, Some(_)) => waited += TICK,
                 (Heard::Tick, None) => {}
             },
-            Some(event) = port.events.recv() => apply(scheduler, event),
+            Some(event) = port.events.recv() => apply(scheduler, &mut timeline, event),
         }
         while let Ok(event) = port.events.try_recv() {
-            apply(scheduler, event);
+            apply(scheduler, &mut timeline, event);
         }
         while let Some(step) = scheduler.next_step() {
             links.broadcast(command::Kind::Step(step));
         }
         // Before the outputs, so that a client which has its answer sees metrics that include it.
         metrics.observe(scheduler.stats());
+        scheduler.take_moves().for_each(|(id, step)| timeline.follow(id, step, metrics));
+        links.take_efforts().for_each(|(rank, effort)| metrics.observe_effort(rank.0, &effort));
         port.deliver(outputs);
     }
 }
 
-fn apply(scheduler: &mut Scheduler, event: Event) {
+fn apply(scheduler: &mut Scheduler, timeline: &mut Timeline, event: Event) {
     match event {
-        Event::Submit(id, sequence) => scheduler.submit(id, *sequence),
+        Event::Submit(id, sequence) => {
+            timeline.queued(id, &sequence);
+            scheduler.submit(id, *sequence);
+        }
         Event::Cancel(id) => scheduler.cancel(id),
     }
 }

@@ -2,7 +2,7 @@
 
 use flotilla_proto::internal::PAGE_TOKENS;
 
-use super::{Chunk, Phase, Scheduler, SequenceId};
+use super::{Chunk, Move, Phase, Scheduler, SequenceId};
 
 struct Candidate {
     id: SequenceId,
@@ -75,6 +75,7 @@ impl Scheduler {
         if let Some(sequence) = self.vacate(id) {
             self.waiting.insert(id, sequence);
             self.totals.preemptions += 1;
+            self.moves.push((id, Move::Preempted));
         }
     }
 }

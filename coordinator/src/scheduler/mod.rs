@@ -55,7 +55,17 @@ pub struct Stats {
     pub steps: u64,
     pub preemptions: u64,
     pub computed_tokens: u64,
+    pub generated_tokens: u64,
     pub cached_tokens: u64,
+}
+
+/// A change in where a sequence stands, for whoever keeps time.
+#[derive(Clone, Copy, Debug)]
+pub enum Move {
+    Admitted { cached_tokens: usize },
+    Preempted,
+    /// It finished or was cancelled.
+    Left,
 }
 
 /// A sequence's part of the step being planned.
@@ -86,6 +96,7 @@ pub struct Scheduler {
     long_prompt_rounds_up: bool,
     isolation: Isolation,
     totals: Stats,
+    moves: Vec<(SequenceId, Move)>,
 }
 
 impl Scheduler {
@@ -101,6 +112,7 @@ impl Scheduler {
             long_prompt_rounds_up: false,
             isolation: Isolation::default(),
             totals: Stats::default(),
+            moves: Vec::new(),
         }
     }
 
@@ -115,6 +127,7 @@ impl Scheduler {
         self.isolation.forget(id);
         self.waiting.remove(&id);
         self.vacate(id);
+        self.moves.push((id, Move::Left));
     }
 
     /// The next step to send, if there is room for one and something to run.
@@ -150,6 +163,11 @@ impl Scheduler {
     /// The number of the oldest step whose result has not come back.
     pub fn awaited_step(&self) -> Option<u64> {
         (!self.in_flight.is_empty()).then(|| self.totals.steps + 1 - self.in_flight.len() as u64)
+    }
+
+    /// Those since the last call, in order.
+    pub fn take_moves(&mut self) -> impl Iterator<Item = (SequenceId, Move)> {
+        self.moves.drain(..)
     }
 
     pub fn stats(&self) -> Stats {

@@ -2,7 +2,7 @@
 
 use flotilla_proto::internal::PAGE_TOKENS;
 
-use super::{Chunk, Phase, Running, Scheduler, Sequence, SequenceId};
+use super::{Chunk, Move, Phase, Running, Scheduler, Sequence, SequenceId};
 use crate::cache::PageKey;
 
 /// How far down the queue one step looks. It bounds the cost of planning.
@@ -120,6 +120,7 @@ impl Scheduler {
         self.free_slots.pop();
         let running = Running::new(self.waiting.remove(&id)?, slot, pages, cached_pages, self.totals.steps + 1);
         self.totals.cached_tokens += running.computed as u64;
+        self.moves.push((id, Move::Admitted { cached_tokens: running.computed }));
         self.batch.admitted.push(running.admission());
         self.running.insert(id, running);
         Some(())

@@ -65,6 +65,7 @@ impl Scheduler {
                 Err(_) => SlotLogprobs::default(),
             };
             let output = advance(&mut running.sequence, &run, token, logprobs)?;
+            self.totals.generated_tokens += u64::from(output.token.is_some());
             running.samples_in_flight -= usize::from(run.samples);
             running.publish(&mut self.pool);
             if output.finish != Finish::Unspecified {

@@ -38,6 +38,7 @@ pub struct Sequence {
     pub(super) cached_tokens: Option<u32>,
     pub(super) prompt_logprobs_reported: usize,
     pub(super) strikes: u32,
+    pub traceparent: String,
 }
 
 impl Sequence {
@@ -56,6 +57,7 @@ impl Sequence {
             cached_tokens: None,
             prompt_logprobs_reported: 0,
             strikes: request.strikes,
+            traceparent: request.traceparent,
         }
     }
 
@@ -158,6 +160,7 @@ impl Running {
             pages: self.pages.iter().map(|page| page.0).collect(),
             sampling: Some(Sampling { prompt_logprobs, ..sequence.sampling.clone() }),
             choice: sequence.choice,
+            traceparent: sequence.traceparent.clone(),
         }
     }
 

@@ -7,7 +7,7 @@ use flotilla_proto::internal::{Accepts, GenerateRequest, Heartbeat, ReplicaPulse
 use tokio::sync::watch;
 
 use super::Session;
-use crate::lock;
+use crate::{lock, metrics::Load};
 
 /// One replica under one revision of its assignment.
 pub struct Station {
@@ -22,6 +22,7 @@ struct State {
     session: Option<Arc<Session>>,
     ranks: Vec<Heartbeat>,
     takes_new_work: bool,
+    load: Load,
 }
 
 impl Station {
@@ -39,7 +40,7 @@ impl Station {
             reason: assignment.reason.clone(),
             ..ReplicaRecord::default()
         };
-        let state = Mutex::new(State { record, session: None, ranks: Vec::new(), takes_new_work: true });
+        let state = Mutex::new(State { record, session: None, ranks: Vec::new(), takes_new_work: true, load: Load::default() });
         Self { assignment, state, changes }
     }
 
@@ -67,14 +68,14 @@ impl Station {
         }
     }
 
-    pub fn serve(&self, session: Arc<Session>) {
+    pub fn serve(&self, session: Arc<Session>, load: Load) {
         self.change(|state| {
             if let Some(failure) = state.record.failure.take() {
                 state.record.reason = failure.cause;
             }
             state.record.state = ReplicaState::Serving;
             state.record.context_length = session.limits().context_length as u32;
-            state.session = Some(session);
+            (state.session, state.load) = (Some(session), load);
         });
     }
 
@@ -116,7 +117,7 @@ impl Station {
     }
 
     pub fn pulse(&self) -> ReplicaPulse {
-        let State { record, session, ranks, takes_new_work } = &*lock(&self.state);
+        let State { record, session, ranks, takes_new_work, load } = &*lock(&self.state);
         let accepts = match session {
             None => Accepts::Nothing,
             Some(_) if *takes_new_work => Accepts::All,
@@ -135,6 +136,10 @@ impl Station {
             capacity: session.as_ref().map_or(0, |session| count(session.limits().sequences)),
             max_running: self.assignment.model.options.max_num_seqs,
             ranks: ranks.clone(),
+            waiting: load.waiting.get() as u32,
+            kv_pages: load.pages.get() as u32,
+            kv_pages_used: load.pages_used.get() as u32,
+            generated_tokens: load.generated_tokens.get(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::CpuOptions;
 use super::attention::{self, KvPool};
@@ -17,7 +17,7 @@ use super::simd::InstructionSet;
 use super::step::Step;
 use super::team::Team;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Error, Inspect, Linear, Memory, Norm, Residual, Result, Sampled, Slot,
+    AttentionShape, Backend, Batch, Capacity, Error, ExchangeTime, Inspect, Linear, Memory, Norm, Residual, Result, Sampled, Slot,
     StepTicket, WeightBlock,
 };
 
@@ -35,6 +35,7 @@ pub struct CpuBackend {
     update: Option<Rows>,
     steps_finished: u64,
     unpolled: VecDeque<(StepTicket, Vec<Sampled>)>,
+    exchange_time: ExchangeTime,
 }
 
 impl CpuBackend {
@@ -49,6 +50,7 @@ impl CpuBackend {
             update: None,
             steps_finished: 0,
             unpolled: VecDeque::new(),
+            exchange_time: ExchangeTime::default(),
         })
     }
 
@@ -58,6 +60,13 @@ impl CpuBackend {
             Product { input: input.first(self.step.rows()), matrix: &linear.weight, bias: linear.bias.as_deref() };
         product.write(&mut self.team, self.instructions, out);
     }
+}
+
+fn timed<T>(total: &mut Duration, exchange: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    let outcome = exchange();
+    *total += began.elapsed();
+    outcome
 }
 
 fn normalise_row(row: &[f32], norm: &Norm<CpuBackend>, out: &mut [f32]) {
@@ -262,7 +271,7 @@ impl Backend for CpuBackend {
     }
 
     fn all_reduce(&mut self, group: &mut Group, values: &mut Rows) -> Result<()> {
-        group.all_reduce(values.first_mut(self.step.rows()))
+        timed(&mut self.exchange_time.collective, || group.all_reduce(values.first_mut(self.step.rows())))
     }
 
     fn gather_logits(
@@ -274,7 +283,7 @@ impl Backend for CpuBackend {
         whole: &mut Rows,
     ) -> Result<()> {
         let all = &mut scratch.values[..group.ranks() * rows * part.width];
-        group.all_gather(part.first(rows), all)?;
+        timed(&mut self.exchange_time.collective, || group.all_gather(part.first(rows), all))?;
         for row in 0..rows {
             for (rank, cells) in whole.row_mut(row).chunks_mut(part.width).take(group.ranks()).enumerate() {
                 cells.copy_from_slice(&all[(rank * rows + row) * part.width..][..cells.len()]);
@@ -284,11 +293,11 @@ impl Backend for CpuBackend {
     }
 
     fn send(&mut self, edge: &mut Group, values: &Rows) -> Result<()> {
-        edge.send(1, values.first(self.step.rows()))
+        timed(&mut self.exchange_time.pipeline, || edge.send(1, values.first(self.step.rows())))
     }
 
     fn receive(&mut self, edge: &mut Group, values: &mut Rows) -> Result<()> {
-        edge.receive(0, values.first_mut(self.step.rows()))
+        timed(&mut self.exchange_time.pipeline, || edge.receive(0, values.first_mut(self.step.rows())))
     }
 
     fn finish(&mut self) -> Result<StepTicket> {
@@ -303,6 +312,10 @@ impl Backend for CpuBackend {
             Some((_, results)) => Ok(Some(results)),
             None => Err(Error::Device(format!("step {} is not the oldest that is waiting", step.0))),
         }
+    }
+
+    fn take_exchange_time(&mut self) -> Option<ExchangeTime> {
+        Some(std::mem::take(&mut self.exchange_time))
     }
 
     fn graph_sizes(&self) -> Vec<usize> {

@@ -65,7 +65,7 @@ pub async fn follow(
             () = abandoned.cancelled() => break,
         }
     }
-    catalog.send_replace(Catalog { entries: Vec::new(), closed: Some(STOPPING) });
+    catalog.send_replace(Catalog { closed: Some(STOPPING), ..Catalog::default() });
     follower.models.values().for_each(|known| known.close(&ErrorKind::Unavailable.because(STOPPING)));
     // Without its links every call ends, and finds no pool to resume in.
     drop(follower);
@@ -96,7 +96,7 @@ impl Follower<'_> {
         let news: Vec<_> = self.links.values().filter_map(Link::news).collect();
         let reports = latest_reports(&news);
         let entries = view.models.values().map(|spec| Arc::new(self.entry(spec, view, &reports))).collect();
-        Catalog { entries, closed: None }
+        Catalog { entries, news, closed: None }
     }
 
     fn link_coordinators(&mut self, view: &View) {
@@ -177,6 +177,9 @@ fn serving((pulse, news): Report) -> Option<Replica> {
         takes_new_work: pulse.accepts() == Accepts::All,
         context_length: pulse.context_length,
         sequences: pulse.sequences as usize,
+        waiting: pulse.waiting as usize,
+        kv_pages: pulse.kv_pages,
+        kv_pages_used: pulse.kv_pages_used,
         reported_at: news.at,
         connection: news.connection.clone(),
     })

@@ -12,11 +12,14 @@ pub use model::Model;
 
 use crate::{
     error::{ApiResult, ErrorKind, excerpt},
-    pool::Pool,
+    link::News,
+    pool::{Load, Pool},
 };
 
 pub struct Catalog {
     entries: Vec<Arc<Entry>>,
+    /// The latest pulse of each coordinator that can be heard.
+    pub news: Vec<Arc<News>>,
     /// Why it cannot say which models there are.
     closed: Option<&'static str>,
 }
@@ -49,7 +52,7 @@ pub struct ModelCard {
 
 impl Default for Catalog {
     fn default() -> Self {
-        Self { entries: Vec::new(), closed: Some("the cluster's store has not answered yet") }
+        Self { entries: Vec::new(), news: Vec::new(), closed: Some("the cluster's store has not answered yet") }
     }
 }
 
@@ -75,6 +78,16 @@ impl Catalog {
     /// One for each name of each model whose checkpoint has been read.
     pub fn cards(&self) -> Vec<ModelCard> {
         self.entries.iter().flat_map(|entry| entry.names.iter().filter_map(|name| entry.card(name).ok())).collect()
+    }
+
+    /// Each model's, over all its versions.
+    pub fn loads(&self) -> Vec<(String, Load)> {
+        let load_of = |entry: &Entry| {
+            let mut load = Load::default();
+            entry.versions.iter().for_each(|version| version.pool.add_to(&mut load));
+            load
+        };
+        self.entries.iter().map(|entry| (entry.name().to_owned(), load_of(entry))).collect()
     }
 
     /// `Ok` if some model can answer, and otherwise why none can.

@@ -13,10 +13,13 @@ use tokio::{sync::mpsc, task::JoinHandle, time::Instant};
 use upstream::Upstream;
 
 use crate::{
+    account::Account,
     catalog::unix_time,
     error::{ApiResult, ErrorKind},
+    metrics::ModelMetrics,
     pool::Pool,
     request::ValidRequest,
+    request_id::RequestId,
     waiting::Reservation,
 };
 
@@ -29,8 +32,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn new(prefix: &str, model: String) -> Self {
-        Self { id: format!("{prefix}-{:032x}", rand::random::<u128>()), model, created: unix_time() }
+    pub fn new(prefix: &str, id: &RequestId, model: String) -> Self {
+        Self { id: format!("{prefix}-{}", id.unique), model, created: unix_time() }
     }
 }
 
@@ -40,6 +43,10 @@ pub struct Generation {
     pub request: Arc<ValidRequest>,
     /// Of the deltas taken so far.
     pub usage: Usage,
+    /// For each prompt, how many of its choices have begun, and the fewest cached tokens among them.
+    openings: Vec<(u32, u32)>,
+    account: Account,
+    metrics: Arc<ModelMetrics>,
     deltas: mpsc::Receiver<Delta>,
     relay: Option<JoinHandle<ApiResult<()>>>,
 }
@@ -48,16 +55,18 @@ impl Generation {
     /// Resolves once replicas have queued every choice. `reservation` is held until each has its first token.
     pub async fn start(
         pool: &Arc<Pool>,
+        account: &Account,
         identity: Identity,
         request: ValidRequest,
         reservation: Reservation,
         arrival: Instant,
         reader_patience: Duration,
     ) -> ApiResult<Self> {
-        let (request, id, metrics) = (Arc::new(request), Arc::<str>::from(&*identity.id), pool.metrics.clone());
-        let open = |index| Upstream::open(pool.clone(), id.clone(), request.clone(), index, arrival);
+        let (request, metrics) = (Arc::new(request), pool.metrics.clone());
+        let open = |index| Upstream::open(pool.clone(), account.clone(), request.clone(), index, arrival);
         let upstreams = try_join_all((0..request.choices() as u32).map(open)).await?;
         let usage = Usage { prompt_tokens: request.prompt_tokens() as u32, ..Usage::default() };
+        account.accepted(&identity, &request);
         metrics.requests.inc();
         metrics.prompt_tokens.inc_by(usage.prompt_tokens.into());
 
@@ -69,31 +78,47 @@ impl Generation {
             if delta.opening.is_some() {
                 opened += 1;
                 if opened == 1 {
-                    metrics.first_token_seconds.observe(arrival.elapsed().as_secs_f64());
+                    metrics.first_token_time.observe(arrival.elapsed());
                 }
                 reservation.take_if(|_| opened == choices);
             }
         });
         let (sender, deltas) = mpsc::channel(relay::QUEUED_DELTAS);
         let relay = tokio::spawn(async move { relay::relay(counted, &sender, reader_patience).await });
-        Ok(Self { identity, request, usage, deltas, relay: Some(relay) })
+        let (account, metrics) = (account.clone(), pool.metrics.clone());
+        let openings = vec![(0, u32::MAX); request.prompts.len()];
+        Ok(Self { identity, request, usage, openings, account, metrics, deltas, relay: Some(relay) })
     }
 
     /// `None` once every choice has finished. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> ApiResult<Option<Delta>> {
         if let Some(delta) = self.deltas.recv().await {
             self.usage.completion_tokens += delta.tokens.len() as u32;
-            if let Some(opening) = delta.opening.as_ref().filter(|_| delta.index.is_multiple_of(self.request.n)) {
-                self.usage.cached_tokens += opening.cached_tokens;
+            if let Some(opening) = &delta.opening {
+                self.note_cached(delta.index, opening.cached_tokens);
+            }
+            if let Some(finish) = &delta.finish {
+                self.account.finished(finish, self.request.choices());
             }
             return Ok(Some(delta));
         }
         if let Some(relay) = &mut self.relay {
             let outcome = relay.await;
             self.relay = None;
-            outcome.map_err(|error| ErrorKind::Internal.because(format!("relaying the answer failed: {error}")))??;
+            let broke = |error| Err(ErrorKind::Internal.because(format!("relaying the answer failed: {error}")));
+            outcome.unwrap_or_else(broke).inspect_err(|error| self.account.failed(error))?;
         }
         Ok(None)
+    }
+
+    /// Whichever choice runs first computes the prompt for the others, so only the least was in the cache before.
+    fn note_cached(&mut self, choice: u32, cached_tokens: u32) {
+        let (opened, least) = &mut self.openings[(choice / self.request.n) as usize];
+        (*opened, *least) = (*opened + 1, cached_tokens.min(*least));
+        if *opened == self.request.n {
+            self.usage.cached_tokens += *least;
+            self.metrics.cached_tokens.inc_by((*least).into());
+        }
     }
 
     /// Each choice as one delta, in order.
@@ -110,5 +135,11 @@ impl Generation {
     pub fn prompt_token_ids(&self, delta: &Delta) -> Option<&[u32]> {
         (self.request.return_token_ids && delta.opening.is_some())
             .then(|| &self.request.prompt_of(delta.index).tokens[..])
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.account.charge(self.usage);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{error::Error, pin::Pin, sync::Arc};
 
+use flotilla_cluster::trace::{KeyValue, Span, SpanKind, count};
 use flotilla_proto::internal::{GenerateRequest, GenerateUpdate, Sampling};
 use futures::{Stream, stream};
 use tokio::time::Instant;
@@ -10,6 +11,7 @@ use tonic::{Code, Status, Streaming};
 
 use super::{Delta, choice::Choice};
 use crate::{
+    account::Account,
     error::{ApiError, ApiResult, ErrorKind},
     pool::{Demand, Kind, Pool, Seat},
     request::ValidRequest,
@@ -30,7 +32,9 @@ pub struct Upstream {
 /// What outlives a replica.
 struct Sequence {
     pool: Arc<Pool>,
-    request_id: Arc<str>,
+    /// Of the call that is open or being placed. It comes before the account, so that it ends first.
+    span: Span,
+    account: Account,
     request: Arc<ValidRequest>,
     index: u32,
     choice: Choice,
@@ -39,6 +43,7 @@ struct Sequence {
     /// Since its last token.
     losses: u32,
     first_lost_at: Instant,
+    last_token_at: Option<Instant>,
 }
 
 struct Call {
@@ -60,7 +65,7 @@ impl Upstream {
     /// Resolves once a replica has queued the sequence. Its patience counts from `arrival`.
     pub async fn open(
         pool: Arc<Pool>,
-        request_id: Arc<str>,
+        account: Account,
         request: Arc<ValidRequest>,
         index: u32,
         arrival: Instant,
@@ -68,7 +73,8 @@ impl Upstream {
         let choice = Choice::new(request.clone(), index);
         let mut sequence = Sequence {
             pool,
-            request_id,
+            span: Span::default(),
+            account,
             request,
             index,
             choice,
@@ -76,6 +82,7 @@ impl Upstream {
             strikes: 0,
             losses: 0,
             first_lost_at: arrival,
+            last_token_at: None,
         };
         let call = Box::pin(sequence.place(arrival)).await?;
         (sequence.was_accepted, sequence.losses) = (true, 0);
@@ -99,7 +106,7 @@ impl Upstream {
                 Ok(update) => {
                     if let Some(delta) = self.sequence.choice.absorb(update) {
                         self.call.seat.caught_up();
-                        self.sequence.note_token();
+                        self.sequence.note_tokens(delta.tokens.len());
                         return Ok((delta, self));
                     }
                 }
@@ -116,8 +123,9 @@ impl Upstream {
         sequence.choice.rewind();
         let call = sequence.place(Instant::now()).await?;
         sequence.pool.metrics.resumes.inc();
-        let (request, replica) = (&*sequence.request_id, &call.seat.replica.id);
-        tracing::debug!(request, choice = sequence.index, replica, "resumed");
+        sequence.account.resumed();
+        let (request_id, replica) = (&*sequence.account.id().shown, &call.seat.replica.id);
+        tracing::debug!(request_id, choice = sequence.index, replica, "resumed");
         Ok(Box::new(Self { sequence, call }))
     }
 }
@@ -129,9 +137,11 @@ impl Sequence {
         let known_tokens = prompt.tokens.len() + self.choice.generated().len();
         let kind = if self.was_accepted { Kind::Resume(known_tokens) } else { Kind::New };
         loop {
+            self.begin_span();
             let context = prompt.tokens.len() + prompt.max_tokens as usize;
             let seat =
                 self.pool.seat(&Demand { prefixes: &prompt.prefixes, context, kind, full: &full }, since).await?;
+            self.span.describe(|| [KeyValue::new("flotilla.replica", seat.replica.id.clone())]);
             let (message, connection) = (self.message(&seat)?, &seat.replica.connection);
             let (mut client, mut abandoned) = (connection.client(), Box::pin(connection.abandoned()));
             let interruption = tokio::select! {
@@ -146,11 +156,19 @@ impl Sequence {
                 && kind == Kind::New
                 && full.len() + 1 < FULL_REPLICAS_TRIED
             {
+                self.span.fail("the replica's queue is full");
                 full.push(seat.replica_key);
             } else {
                 self.leave(seat, interruption)?;
             }
         }
+    }
+
+    fn begin_span(&mut self) {
+        let name = if self.was_accepted { "resume" } else { "generate" };
+        self.span = self.account.trace().span(name, SpanKind::Client, Instant::now().into_std());
+        let generated = self.choice.generated().len();
+        self.span.describe(|| [count("flotilla.choice", self.index), count("flotilla.generated_tokens", generated)]);
     }
 
     /// `Ok` if the sequence is to try elsewhere.
@@ -164,6 +182,7 @@ impl Sequence {
             Interruption::Full(error) if self.was_accepted => error.message,
             Interruption::Full(error) | Interruption::Fatal(error) => return Err(error),
         };
+        self.span.fail(&cause);
         seat.fail(&cause);
         self.losses += 1;
         if self.losses == 1 {
@@ -178,10 +197,15 @@ impl Sequence {
         Ok(())
     }
 
-    fn note_token(&mut self) {
+    /// Tokens that come together share the time since the last.
+    fn note_tokens(&mut self, count: usize) {
+        let now = Instant::now();
+        if let Some(last) = self.last_token_at.replace(now) {
+            self.pool.metrics.inter_token_time.observe_shares(now - last, count as u64);
+        }
         if self.losses > 0 {
             self.losses = 0;
-            self.pool.metrics.resume_pause_seconds.observe(self.first_lost_at.elapsed().as_secs_f64());
+            self.pool.metrics.resume_pause.observe(now - self.first_lost_at);
         }
     }
 
@@ -199,7 +223,7 @@ impl Sequence {
         let prompt_logprobs = request.sampling.prompt_logprobs.filter(|_| generated.is_empty());
         Ok(GenerateRequest {
             replica: seat.replica.id.clone(),
-            request_id: self.request_id.to_string(),
+            request_id: self.account.id().shown.to_string(),
             choice: self.index % request.n,
             prompt: prompt.tokens.clone(),
             generated: generated.to_vec(),
@@ -209,6 +233,7 @@ impl Sequence {
             commit: request.model.commit.clone(),
             resumed: self.was_accepted,
             strikes: self.strikes,
+            traceparent: self.span.traceparent(),
         })
     }
 }

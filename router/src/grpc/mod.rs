@@ -3,9 +3,10 @@
 mod input;
 mod output;
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use flotilla_cluster::rpc;
+use axum::middleware::from_fn_with_state;
+use flotilla_cluster::security::{Acceptor, ServerTls, Socket};
 use flotilla_proto::v1::{
     self,
     inference_server::{Inference, InferenceServer, SERVICE_NAME},
@@ -15,18 +16,22 @@ use futures::{
     stream::{self, BoxStream},
 };
 use prost::Message;
-use tokio::net::TcpListener;
+use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status, transport::Server};
+use tonic::{Request, Response, Status, service::Routes, transport::Server};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use self::output::Reply;
 use crate::{
     Error,
+    account::Account,
     admission::Arrival,
+    auth::{Gate, require_key},
     error::{ApiError, ApiResult},
     generation::Generation,
+    listeners::Port,
     request,
+    request_id::Identify,
     service::{Service, off_loop},
 };
 
@@ -37,7 +42,7 @@ const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(60);
 type Outcome<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
-pub async fn serve(listener: TcpListener, service: Arc<Service>, shutdown: CancellationToken) -> Result<(), Error> {
+pub async fn serve(port: Port, service: Arc<Service>, shutdown: CancellationToken) -> Result<(), Error> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
@@ -46,19 +51,34 @@ pub async fn serve(listener: TcpListener, service: Arc<Service>, shutdown: Cance
     let failed = |error| Error::stopped("gRPC reflection service", error);
     let (reporter, health) = tonic_health::server::health_reporter();
     set_health(&reporter, ServingStatus::NotServing).await;
-    Server::builder()
-        .max_concurrent_streams(None)
-        .http2_keepalive_interval(Some(KEEP_ALIVE_INTERVAL))
-        .http2_keepalive_timeout(Some(service.limits.stalled_reader_timeout.min(KEEP_ALIVE_INTERVAL * 60)))
+    let (Port { listener, tls, keys }, api) = (port, Api(service.clone()));
+    let incoming = Acceptor::new(listener, move |stream, _| open(stream, tls.clone())).into_stream();
+    let is_open = |path: &str| path.starts_with("/grpc.health.v1.Health/");
+    let gate = Gate { keys, is_open, refuse: Arc::new(move |error| api.status(error).into_http()) };
+    let routes = Routes::default()
         .add_service(
             InferenceServer::new(Api(service.clone())).max_decoding_message_size(service.limits.max_body_bytes),
         )
         .add_service(health)
         .add_service(reflection().build_v1().map_err(failed)?)
-        .add_service(reflection().build_v1alpha().map_err(failed)?)
-        .serve_with_incoming_shutdown(rpc::incoming(listener), report_health(reporter, &service, shutdown))
+        .add_service(reflection().build_v1alpha().map_err(failed)?);
+    Server::builder()
+        .layer(tower::layer::layer_fn(Identify))
+        .max_connection_age(service.limits.grpc_max_connection_age)
+        .max_concurrent_streams(None)
+        .http2_keepalive_interval(Some(KEEP_ALIVE_INTERVAL))
+        .http2_keepalive_timeout(Some(service.limits.stalled_reader_timeout.min(KEEP_ALIVE_INTERVAL * 60)))
+        .add_routes(routes.into_axum_router().layer(from_fn_with_state(gate, require_key)).into())
+        .serve_with_incoming_shutdown(incoming, report_health(reporter, &service, shutdown))
         .await
         .map_err(|error| Error::stopped("gRPC server", error))
+}
+
+async fn open(stream: TcpStream, tls: Option<ServerTls>) -> io::Result<Socket> {
+    match tls {
+        Some(tls) => tls.accept(stream).await,
+        None => Ok(Socket::new(stream)),
+    }
 }
 
 /// Follows readiness until the shutdown.
@@ -109,9 +129,11 @@ impl Api {
     }
 
     async fn start<M: Message + Clone + 'static>(&self, call: Request<M>, read: Read<M>) -> ApiResult<Generation> {
-        let message = call.into_inner();
-        let reservation = self.0.waiting_room.reserve(message.encoded_len())?;
-        let arrival = Arrival::new(&self.0, reservation, move |_| Ok((read(message.clone())?, ())));
+        let (metadata, extensions, message) = call.into_parts();
+        let account = Account::open("grpc", &metadata.into_headers(), &extensions);
+        let reservation =
+            self.0.waiting_room.reserve(message.encoded_len()).inspect_err(|error| account.failed(error))?;
+        let arrival = Arrival::new(&self.0, account, reservation, move |_| Ok((read(message.clone())?, ())));
         let (prepared, ()) = arrival.prepare().await?;
         arrival.start(prepared).await
     }

@@ -1,5 +1,6 @@
 //! OpenAI's HTTP API, with vLLM's extensions.
 
+mod farewell;
 mod input;
 mod output;
 mod socket;
@@ -10,40 +11,66 @@ use axum::{
     Json, Router,
     extract::{Path, Request, State, rejection::PathRejection},
     http::{Method, Uri},
-    middleware::map_response_with_state,
-    response::Response,
+    middleware::{from_fn_with_state, map_response_with_state},
+    response::{IntoResponse, Response},
     routing::{get, post},
 };
-use flotilla_cluster::monitoring::{self, Metrics};
+use flotilla_cluster::{
+    Cluster,
+    monitoring::{self, Metrics},
+};
 use futures::FutureExt;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tower_http::cors::{AllowHeaders, CorsLayer};
 
+pub use self::farewell::Farewell;
 use self::{
     input::Fields,
     output::{Delivery, Endpoint, Presentation},
 };
 use crate::{
     Error,
+    account::Account,
     admission::Arrival,
+    auth::{Gate, require_key},
     catalog::ModelCard,
     error::{ApiError, ApiResult, ErrorKind, excerpt},
+    listeners::Port,
+    page::{self, Overview},
     request,
+    request_id::Identify,
     service::Service,
 };
 
 type Shared = State<Arc<Service>>;
 
 pub async fn serve(
-    listener: TcpListener,
+    Port { listener, tls, keys }: Port,
     service: Arc<Service>,
+    cluster: Cluster,
     metrics: Metrics,
     shutdown: CancellationToken,
 ) -> Result<(), Error> {
-    let listener = socket::Listener::new(listener, service.limits.stalled_reader_timeout);
-    let catalog = service.catalog.subscribe();
+    let listener = socket::accept(listener, tls, service.limits.stalled_reader_timeout);
+    let gate = Gate { keys, is_open, refuse: Arc::new(IntoResponse::into_response) };
+    let (catalog, farewell) = (service.catalog.subscribe(), service.farewell.clone());
+    let stop = {
+        let farewell = farewell.clone();
+        async move {
+            shutdown.cancelled().await;
+            farewell.finish().await;
+        }
+    };
+    let readiness = move || match farewell.has_begun() {
+        true => Err("this router is stopping".to_owned()),
+        false => catalog.borrow().readiness(),
+    };
+    let guard = from_fn_with_state(gate, require_key);
+    // Without CORS, so that no other site can read it. The page's own files must load before it can ask for a key.
+    let status = Overview::new(cluster, service.clone()).route().method_not_allowed_fallback(wrong_method);
+    let page = (status.route_layer(guard.clone()).merge(page::files()))
+        .layer(map_response_with_state(service.clone(), farewell::announce));
     let routes = Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(complete))
@@ -52,13 +79,22 @@ pub async fn serve(
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .with_state(service.clone())
-        .merge(monitoring::routes(metrics, move || catalog.borrow().readiness()))
+        .merge(monitoring::routes(metrics, readiness))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(guard)
+        .layer(map_response_with_state(service.clone(), farewell::announce))
         .layer(map_response_with_state(service, count_error))
-        .layer(CorsLayer::permissive().allow_headers(AllowHeaders::mirror_request()));
-    let server = axum::serve(listener, routes.into_make_service()).with_graceful_shutdown(shutdown.cancelled_owned());
+        .layer(tower::layer::layer_fn(Identify))
+        .layer(CorsLayer::permissive().allow_headers(AllowHeaders::mirror_request()))
+        .merge(page);
+    let server = axum::serve(listener, routes.into_make_service()).with_graceful_shutdown(stop);
     server.await.map_err(|error| Error::stopped("HTTP server", error))
+}
+
+/// Probes and scrapers have no key.
+fn is_open(path: &str) -> bool {
+    matches!(path, "/health" | "/ready" | "/metrics")
 }
 
 async fn chat(State(service): Shared, request: Request) -> ApiResult<Response> {
@@ -75,8 +111,9 @@ async fn generate(
     endpoint: Endpoint,
     read: fn(&mut Fields) -> ApiResult<request::Request>,
 ) -> ApiResult<Response> {
-    let (body, reservation) = input::read_body(request, &service).await?;
-    let arrival = Arrival::new(&service, reservation, move |service| {
+    let account = Account::open("http", request.headers(), request.extensions());
+    let (body, reservation) = input::read_body(request, &service).await.inspect_err(|error| account.failed(error))?;
+    let arrival = Arrival::new(&service, account, reservation, move |service| {
         let mut fields = input::parse(&body, &service.limits)?;
         let presentation = input::presentation(&mut fields, endpoint)?;
         Ok((read(&mut fields)?, presentation))

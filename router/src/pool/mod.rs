@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use self::replica::Slot;
-pub use self::replica::{Replica, Seat};
+pub use self::replica::{Load, Replica, Seat};
 use crate::{
     balance::{Balancer, Prefixes},
     error::{ApiError, ApiResult, ErrorKind},
@@ -39,7 +39,7 @@ pub enum Kind {
 }
 
 pub struct Pool {
-    pub metrics: ModelMetrics,
+    pub metrics: Arc<ModelMetrics>,
     /// How long a sequence is held while no replica serves.
     pub patience: Duration,
     model: String,
@@ -79,7 +79,7 @@ pub enum Outlook {
 struct Held<'a>(&'a Pool, Kind);
 
 impl Pool {
-    pub fn new(model: &str, patience: Duration, metrics: ModelMetrics) -> Arc<Self> {
+    pub fn new(model: &str, patience: Duration, metrics: Arc<ModelMetrics>) -> Arc<Self> {
         let waiters = Waiters { held: 0, served_at: Instant::now() };
         let state = State {
             slots: Vec::new(),
@@ -120,6 +120,12 @@ impl Pool {
         let state = self.state();
         let total: usize = state.taking(Kind::New).map(|slot| slot.candidate().load).sum();
         total.checked_div(state.taking(Kind::New).count()).ok_or_else(|| self.outage(&state))
+    }
+
+    pub fn add_to(&self, load: &mut Load) {
+        let state = self.state();
+        load.waiting += (state.resumes.held + state.new_work.held) as f64;
+        state.slots.iter().for_each(|slot| slot.add_to(load));
     }
 
     /// Waits for a place. Resumes go first, and each kind in order of arrival. It fails once the patience has passed,

@@ -35,8 +35,22 @@ pub struct Replica {
     pub context_length: u32,
     /// Running and waiting, from all routers.
     pub sequences: usize,
+    /// Those of them that are in its queue.
+    pub waiting: usize,
+    pub kv_pages: u32,
+    pub kv_pages_used: u32,
     pub reported_at: Instant,
     pub connection: Connection,
+}
+
+/// A model's replicas, and this router's own sequences, so that a sum over routers counts each once.
+#[derive(Default)]
+pub struct Load {
+    pub replicas: usize,
+    pub running: f64,
+    pub waiting: f64,
+    pub kv_pages: u64,
+    pub kv_pages_used: u64,
 }
 
 /// One epoch of a replica.
@@ -97,6 +111,17 @@ impl Slot {
 
     pub fn candidate(&self) -> Candidate {
         Candidate { load: self.candidate.load + self.own.sequences.load(Relaxed), ..self.candidate }
+    }
+
+    /// A pulse does not say whose sequences wait, so each router takes its share of them.
+    pub fn add_to(&self, load: &mut Load) {
+        let (replica, own) = (&self.replica, self.own.sequences.load(Relaxed));
+        let waiting = (own * replica.waiting) as f64 / replica.sequences.max(replica.waiting).max(1) as f64;
+        load.replicas += usize::from(self.takes(Kind::New));
+        load.running += own as f64 - waiting;
+        load.waiting += waiting;
+        load.kv_pages += u64::from(replica.kv_pages);
+        load.kv_pages_used += u64::from(replica.kv_pages_used);
     }
 
     pub fn has_room_for(&self, kind: Kind) -> bool {

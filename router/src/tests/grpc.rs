@@ -35,7 +35,10 @@ async fn a_chat_asks_the_coordinator_for_the_same_as_over_http() {
     let over_grpc = stage.coordinator.calls().pop().unwrap();
     let body = json!({"messages": user("hi"), "chat_template_kwargs": {"cue": 3}, "seed": 5, "top_p": 0.9,
         "logprobs": true, "top_logprobs": 2, "logit_bias": {"3": -1}, "forced_token_ids": ids("é!")});
-    assert_eq!(GenerateRequest { request_id: whole.id, ..stage.call_for(CHAT, body).await }, over_grpc);
+    assert_eq!(
+        GenerateRequest { request_id: whole.id.replace("chatcmpl-", ""), ..stage.call_for(CHAT, body).await },
+        over_grpc
+    );
 
     let choice = &whole.choices[0];
     assert_eq!((&choice.text[..], choice.finish_reason()), ("é", v1::FinishReason::Stop));

@@ -39,6 +39,8 @@ pub struct Cluster {
     /// Where processes run unless told otherwise.
     pub host: Host,
     nodes: BTreeMap<String, Node>,
+    /// By the worker behind each.
+    proxies: BTreeMap<String, StepProxy>,
     environment: Vec<(&'static str, OsString)>,
     checkpoints: Vec<Checkpoint>,
     logs: TempDir,
@@ -79,6 +81,7 @@ impl Cluster {
             etcd: Etcd::new(host.address, logs.path().join("etcd.log")),
             host,
             nodes: BTreeMap::new(),
+            proxies: BTreeMap::new(),
             environment: Vec::new(),
             checkpoints: Vec::new(),
             logs,
@@ -89,6 +92,11 @@ impl Cluster {
     async fn with_etcd(mut self) -> Self {
         self.etcd.start().await;
         self
+    }
+
+    /// For the processes that start from now on.
+    pub fn set_variable(&mut self, name: &'static str, value: &str) {
+        self.environment.push((name, value.into()));
     }
 
     /// Points the processes that start from now on at `hub`, with `cache` as their only Hugging Face cache.
@@ -146,6 +154,7 @@ impl Cluster {
         let proxy = StepProxy::bind(self.host.address).await;
         let name = self.add_worker(&format!("--advertise {}", proxy.address)).await;
         proxy.forward_to(&self.node(&name).url);
+        self.proxies.insert(name.clone(), proxy.clone());
         (name, proxy)
     }
 
@@ -154,6 +163,9 @@ impl Cluster {
         let mut old = self.nodes.remove(name).unwrap();
         old.ended().await;
         self.launch(name.to_owned(), old.host.clone(), old.arguments.clone()).await;
+        if let Some(proxy) = self.proxies.get(name) {
+            proxy.forward_to(&self.node(name).url);
+        }
     }
 
     fn next_name(&self, role: &str) -> String {

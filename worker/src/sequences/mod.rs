@@ -135,7 +135,7 @@ impl Sequences {
     }
 
     fn admit(&mut self, admission: Admission) -> Result<()> {
-        let Admission { slot, prompt: mut tokens, generated, cached_tokens, pages, sampling, choice } = admission;
+        let Admission { slot, prompt: mut tokens, generated, cached_tokens, pages, sampling, choice, .. } = admission;
         require!(self.slots.get(slot as usize).is_some_and(Option::is_none), "slot {slot} is not a free slot");
         let sampling = sampling.ok_or_else(|| Error::Command(format!("slot {slot} has no sampling options")))?;
         let prompt_length = tokens.len();

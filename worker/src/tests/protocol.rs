@@ -154,7 +154,11 @@ async fn heartbeats_carry_the_last_step_and_end_at_shutdown() {
     let mut replica = Replica::form(&[address], 1, &load(folder.path()), 1).await;
     replica.run(first_step()).await;
     let reports = &mut replica.streams[0].reports;
-    let heartbeat = reports.message().await.unwrap().unwrap();
+    let is_effort = |report: &Report| matches!(report.kind, Some(report::Kind::Effort(_)));
+    let mut heartbeat = reports.message().await.unwrap().unwrap();
+    if is_effort(&heartbeat) {
+        heartbeat = reports.message().await.unwrap().unwrap();
+    }
     assert_eq!(
         heartbeat.kind,
         Some(report::Kind::Heartbeat(Heartbeat {
@@ -166,6 +170,6 @@ async fn heartbeats_carry_the_last_step_and_end_at_shutdown() {
     shutdown.cancel();
     worker.await.unwrap().unwrap();
     while let Ok(Some(report)) = reports.message().await {
-        assert_eq!(report, heartbeat);
+        assert!(report == heartbeat || is_effort(&report), "{report:?}");
     }
 }

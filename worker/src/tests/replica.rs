@@ -85,7 +85,7 @@ impl Stream {
         let answer = async {
             loop {
                 let report = self.reports.message().await.unwrap().unwrap();
-                if !matches!(report.kind, Some(report::Kind::Heartbeat(_))) {
+                if !matches!(report.kind, Some(report::Kind::Heartbeat(_) | report::Kind::Effort(_))) {
                     assert_eq!(report.epoch, Some(self.epoch));
                     return report.kind.unwrap();
                 }

@@ -1,0 +1,60 @@
+//! How each rank of a replica spends its time. Workers report it, so `serve`'s and a pod's many need no port scraped.
+
+use std::{fmt, sync::Arc};
+
+use flotilla_cluster::{
+    Assignment,
+    monitoring::{Histogram, Rows, STEP_TIMES, Scrape},
+};
+use flotilla_proto::internal::Effort;
+
+#[derive(Clone, Default)]
+pub struct Stages {
+    width: usize,
+    /// Stage by stage.
+    ranks: Vec<Rank>,
+}
+
+#[derive(Clone)]
+struct Rank {
+    steps: Arc<Histogram>,
+    idle_micros: u64,
+    collective_micros: Option<u64>,
+}
+
+impl Stages {
+    /// The counts go on from epoch to epoch while the layout stays.
+    pub fn lay_out(&mut self, replica: &Assignment) {
+        if (self.width, self.ranks.len()) != (replica.tp as usize, replica.workers.len()) {
+            let rank = |_| Rank { steps: Histogram::new(STEP_TIMES).into(), idle_micros: 0, collective_micros: None };
+            *self = Self { width: replica.tp as usize, ranks: replica.workers.iter().map(rank).collect() };
+        }
+    }
+
+    pub fn add(&mut self, worker: usize, effort: &Effort) {
+        let Some(rank) = self.ranks.get_mut(worker) else { return };
+        rank.steps.merge(&effort.step_counts, effort.step_micros);
+        rank.idle_micros += effort.idle_micros;
+        if let Some(micros) = effort.collective_micros {
+            *rank.collective_micros.get_or_insert(0) += micros;
+        }
+    }
+
+    /// Each replica comes with its model and its id.
+    pub fn scrape(scrape: &mut Scrape, replicas: &[(&str, &str, Self)]) -> fmt::Result {
+        let ranks = replicas.iter().flat_map(|&(model, id, Self { width, ref ranks })| {
+            ranks.iter().enumerate().map(move |(index, rank)| {
+                let (stage, place) = ((index / width).to_string(), (index % width).to_string());
+                ([("model", model.to_owned()), ("replica", id.to_owned()), ("stage", stage), ("rank", place)], rank)
+            })
+        });
+        let seconds = |micros: u64| micros as f64 / 1e6;
+        let all: Rows<_> = ranks.clone().collect();
+        scrape.histogram(&all, "flotilla_stage_step_seconds", "Time that a rank takes over a step", |it| &it.steps)?;
+        let help = "Time that a rank had no step, or waited for a neighbouring stage";
+        scrape.counter(&all, "flotilla_stage_idle_seconds", help, |it| seconds(it.idle_micros))?;
+        let measured = ranks.filter_map(|(labels, rank)| Some((labels, rank.collective_micros?))).collect();
+        let help = "Step time spent exchanging data within the tensor group";
+        scrape.counter(&measured, "flotilla_stage_collective_seconds", help, |&micros| seconds(micros))
+    }
+}
