@@ -13,7 +13,9 @@ pub mod noise;
 mod weights;
 
 pub use attention::{AttentionShape, Expansion, LatentShape, Reach, Sharpening, SparseBlocks, WideNorm};
-pub use backend::{Backend, Capacity, ExchangeTime, Gate, LatentInputs, Linear, Memory, Norm, NormKind, Residual, StepTicket};
+pub use backend::{
+    Backend, Capacity, ExchangeTime, Gate, LatentInputs, Linear, Memory, Norm, NormKind, Residual, StepTicket,
+};
 pub use bandwidth::memory_bandwidth;
 pub use batch::{Batch, Choice, Filters, Input, Output, PAGE_TOKENS, PageId, Penalties, Sampled, Slot, Span};
 pub use error::{Error, Result};

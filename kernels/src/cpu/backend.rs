@@ -21,9 +21,9 @@ use super::simd::InstructionSet;
 use super::step::Step;
 use super::team::Team;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Error, Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape, ExpertWeights,
-    Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, Residual, Result, Sampled, Slot,
-    StepTicket, WeightBlock, WideNorm,
+    AttentionShape, Backend, Batch, Capacity, Error, Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape,
+    ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, Residual, Result,
+    Sampled, Slot, StepTicket, WeightBlock, WideNorm,
 };
 
 pub struct CpuBackend {

@@ -21,9 +21,9 @@ use super::upload::Uploader;
 use super::{libraries, residual, streamed};
 use crate::cpu::Interrupt;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Dtype, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights,
-    Gate, HeldExpert, Input, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, PAGE_TOKENS, PageId, Residual,
-    Result, Sampled, Slot, StepTicket, WeightBlock, WideNorm,
+    AttentionShape, Backend, Batch, Capacity, Dtype, Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape,
+    ExpertWeights, Gate, HeldExpert, Input, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, PAGE_TOKENS,
+    PageId, Residual, Result, Sampled, Slot, StepTicket, WeightBlock, WideNorm,
 };
 
 const LARGEST_GRAPH: usize = 512;
@@ -432,6 +432,10 @@ impl Backend for CudaBackend {
         // Checked afterwards, since a step that lost a peer may end with wrong values.
         self.groups.check()?;
         Ok(results)
+    }
+
+    fn take_exchange_time(&mut self) -> Option<ExchangeTime> {
+        Some(self.groups.take_time())
     }
 
     fn graph_sizes(&self) -> Vec<usize> {

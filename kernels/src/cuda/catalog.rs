@@ -31,6 +31,10 @@ pub fn sample() -> Program {
     program(source!("sample.cu"), Dtype::Bf16, &[])
 }
 
+pub fn stopwatch() -> Program {
+    program(source!("stopwatch.cu"), Dtype::Bf16, &[])
+}
+
 pub fn streamed_product(dtype: Dtype, (tokens, rows): (usize, usize)) -> Program {
     program(source!("streamed_product.cu"), dtype, &[("TOKENS", tokens), ("ROWS", rows)])
 }
@@ -177,7 +181,7 @@ pub fn expert_product(dtype: Dtype, tiling: ExpertTiling, hopper: bool) -> Block
 /// programs that was. It needs NVRTC but no GPU.
 pub fn compile_catalog(capability: u32) -> Result<usize> {
     let hopper = capability == 90;
-    let mut programs = vec![sample()];
+    let mut programs = vec![sample(), stopwatch()];
     for dtype in [Dtype::Bf16, Dtype::F16] {
         programs.extend([rowwise(dtype), norm(dtype)]);
         programs.extend(STREAM_TILES.into_iter().filter(|_| hopper).map(|tile| streamed_product(dtype, tile)));

@@ -139,6 +139,13 @@ impl HostBuffer {
         self.start as Address
     }
 
+    /// A word that the device may be writing.
+    pub fn watch(&self, index: usize) -> u64 {
+        assert!((index + 1) * size_of::<u64>() <= self.bytes);
+        // SAFETY: the word is inside the allocation, which is aligned to a page.
+        unsafe { self.start.cast::<u64>().add(index).read_volatile() }
+    }
+
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the allocation is initialised and this long, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.bytes) }

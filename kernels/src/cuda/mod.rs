@@ -25,6 +25,7 @@ mod residual;
 mod rowwise;
 mod sampler;
 mod staging;
+mod stopwatch;
 mod streamed;
 mod tensor_map;
 mod tensors;

@@ -14,9 +14,10 @@ use super::abort::{Abortable, Aborted};
 use super::device::Device;
 use super::libraries;
 use super::memory::Address;
+use super::stopwatch::{Stopwatch, Traffic};
 use super::tensors::Tensor;
 use crate::cpu::Interrupt;
-use crate::{Dtype, Error, Result};
+use crate::{Dtype, Error, ExchangeTime, Result};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(120);
 const ABORT_DEADLINE: Duration = Duration::from_secs(15);
@@ -188,15 +189,19 @@ pub struct Groups {
     /// While it is raised, every group is aborted.
     pub interrupt: Interrupt,
     joined: Vec<(Weak<Communicator>, Aborted)>,
+    /// Made with the first group.
+    stopwatch: Option<Rc<Stopwatch>>,
 }
 
 impl Groups {
     pub fn new(device: &Rc<Device>) -> Self {
-        Self { device: device.clone(), interrupt: Interrupt::default(), joined: Vec::new() }
+        Self { device: device.clone(), interrupt: Interrupt::default(), joined: Vec::new(), stopwatch: None }
     }
 
     pub fn join(&mut self, ticket: &[u8], rank: usize, ranks: usize) -> Result<Group> {
         self.await_aborts()?;
+        let stopwatch = self.stopwatch.clone().map_or_else(|| Stopwatch::new(&self.device).map(Rc::new), Ok)?;
+        self.stopwatch = Some(stopwatch.clone());
         let internal = bytemuck::cast_slice(ticket).try_into();
         let id = ncclUniqueId { internal: internal.map_err(|_| Error::Collective("the ticket is not NCCL's".into()))? };
         let (api, mut handle, mut config) = (Api::get()?, null_mut(), non_blocking_config());
@@ -211,7 +216,11 @@ impl Groups {
         let communicator = Rc::new(Communicator { api, handle, device: self.device.clone() });
         self.joined.push((Rc::downgrade(&communicator), aborted));
         communicator.settle(status)?;
-        Ok(Group { communicator, rank, ranks })
+        Ok(Group { communicator, stopwatch, rank, ranks })
+    }
+
+    pub fn take_time(&self) -> ExchangeTime {
+        self.stopwatch.as_deref().map(Stopwatch::take).unwrap_or_default()
     }
 
     /// Fails once a group has lost a peer, or has been interrupted.
@@ -241,20 +250,23 @@ impl Drop for Groups {
 /// Dropping it begins its abort, which ends once no graph that used it is left.
 pub struct Group {
     communicator: Rc<Communicator>,
+    stopwatch: Rc<Stopwatch>,
     pub(super) rank: usize,
     ranks: usize,
 }
 
 impl Group {
-    fn call(&self, call: impl FnOnce(&Api, ncclComm_t, CUstream) -> Status) -> Result<()> {
+    fn call(&self, traffic: Traffic, call: impl FnOnce(&Api, ncclComm_t, CUstream) -> Status) -> Result<()> {
         let communicator @ Communicator { api, device, .. } = &*self.communicator;
-        communicator.settle(communicator.with_handle(|handle| call(api, handle, device.fenced_stream()))?)
+        self.stopwatch.time(traffic, || {
+            communicator.settle(communicator.with_handle(|handle| call(api, handle, device.fenced_stream()))?)
+        })
     }
 
     pub(super) fn all_reduce(&self, values: &Tensor, rows: usize) -> Result<()> {
         let (at, count, kind) = (values.address(), elements(values, rows), data_type(values));
         // SAFETY: the tensor holds that many elements.
-        self.call(|api, handle, stream| unsafe {
+        self.call(Traffic::Collective, |api, handle, stream| unsafe {
             (api.all_reduce)(at, at, count, kind, ncclRedOp_t::ncclSum, handle, stream)
         })
     }
@@ -263,7 +275,7 @@ impl Group {
         let (count, kind) = (elements(part, rows), data_type(part));
         assert!(count * self.ranks <= elements(gathered, gathered.rows));
         // SAFETY: both sizes were checked above.
-        self.call(|api, handle, stream| unsafe {
+        self.call(Traffic::Collective, |api, handle, stream| unsafe {
             (api.all_gather)(part.address(), gathered.address(), count, kind, handle, stream)
         })
     }
@@ -274,7 +286,7 @@ impl Group {
             (tensor.row_address(rows.start), elements(tensor, rows.end) - elements(tensor, rows.start))
         };
         // SAFETY: the tensors hold those rows, and the batch is ended whatever its calls return.
-        self.call(|api, handle, stream| unsafe {
+        self.call(Traffic::Collective, |api, handle, stream| unsafe {
             let mut statuses = vec![(api.begin_batch)()];
             for Swap { rank, sent, received } in swaps {
                 for (transfer, (at, count)) in [(api.send, span(from, sent)), (api.receive, span(to, received))] {
@@ -289,12 +301,16 @@ impl Group {
     pub(super) fn send(&self, values: &Tensor, rows: usize) -> Result<()> {
         let (count, kind) = (elements(values, rows), data_type(values));
         // SAFETY: the tensor holds that many elements.
-        self.call(|api, handle, stream| unsafe { (api.send)(values.address(), count, kind, 1, handle, stream) })
+        self.call(Traffic::Pipeline, |api, handle, stream| unsafe {
+            (api.send)(values.address(), count, kind, 1, handle, stream)
+        })
     }
 
     pub(super) fn receive(&self, values: &Tensor, rows: usize) -> Result<()> {
         let (count, kind) = (elements(values, rows), data_type(values));
         // SAFETY: the tensor holds that many elements.
-        self.call(|api, handle, stream| unsafe { (api.receive)(values.address(), count, kind, 0, handle, stream) })
+        self.call(Traffic::Pipeline, |api, handle, stream| unsafe {
+            (api.receive)(values.address(), count, kind, 0, handle, stream)
+        })
     }
 }

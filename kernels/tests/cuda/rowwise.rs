@@ -41,7 +41,7 @@ fn embedding_matches_the_cpu() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gathered_logits_are_cut_to_the_vocabulary() {
+fn gathered_logits_are_cut_to_the_vocabulary_and_timed() {
     let backend = &mut cuda(Dtype::Bf16, CAPACITY, false);
     let (invitation, _) = backend.invite().unwrap();
     let mut group = backend.host(invitation, 1).unwrap();
@@ -51,4 +51,8 @@ fn gathered_logits_are_cut_to_the_vocabulary() {
     backend.gather_logits(&mut group, 3, &part, &mut scratch, &mut whole).unwrap();
     let expected: Vec<f32> = values.chunks(1003).flat_map(|row| row[..990].to_vec()).collect();
     assert_eq!(backend.read_logits(&whole, 3).unwrap(), expected);
+
+    let time = backend.take_exchange_time().unwrap();
+    assert!(!time.collective.is_zero() && time.pipeline.is_zero(), "{time:?}");
+    assert!(backend.take_exchange_time().unwrap().collective.is_zero());
 }
