@@ -8,7 +8,7 @@ use flotilla_models::{Checkpoint, Files};
 /// The model at exactly this checkpoint.
 pub fn pinned(request: ModelSpec, checkpoint: &Checkpoint) -> ModelSpec {
     let commit = Some(checkpoint.commit().to_owned()).filter(|commit| !commit.is_empty());
-    ModelSpec { source: checkpoint.name().to_owned(), commit, ..request }
+    ModelSpec { source: checkpoint.name().to_owned(), commit, unchecked: false, ..request }
 }
 
 /// Resolves the revision in `request.commit`, and refuses a checkpoint or options that no workers could serve.
@@ -24,22 +24,33 @@ pub async fn check(request: ModelSpec) -> anyhow::Result<(ModelSpec, Demand)> {
 }
 
 /// Stores the next generation of a model, unless its record has changed since `view`.
-pub async fn save(cluster: &Cluster, view: &View, mut spec: ModelSpec) -> anyhow::Result<ModelSpec> {
-    for other in view.models.values().filter(|other| other.name != spec.name) {
-        for name in names(&spec) {
+pub async fn save(cluster: &Cluster, view: &View, spec: ModelSpec) -> anyhow::Result<ModelSpec> {
+    ensure_names_free(view.models.values(), &spec)?;
+    let mut batch = Batch::default();
+    let spec = stage(&mut batch, view, spec);
+    cluster.commit(batch).await?;
+    Ok(spec)
+}
+
+pub fn ensure_names_free<'a>(models: impl Iterator<Item = &'a ModelSpec>, spec: &ModelSpec) -> anyhow::Result<()> {
+    for other in models.filter(|other| other.name != spec.name) {
+        for name in names(spec) {
             let free = names(other).all(|taken| taken != name);
             ensure!(free, "model {:?} already answers to {name:?}; choose another --served-model-name", other.name);
         }
     }
+    Ok(())
+}
+
+/// The write that [`save`] makes, as part of a larger batch.
+pub fn stage(batch: &mut Batch, view: &View, mut spec: ModelSpec) -> ModelSpec {
     // The status of a model that was just removed must not pass for this one's.
     let reported = view.model_status.get(&spec.name).map(|status| status.generation);
     let stored = view.models.get(&spec.name).map(|old| old.generation);
     spec.generation = reported.max(stored).unwrap_or(0).saturating_add(1);
-    let mut batch = Batch::default();
     batch.require::<ModelSpec>(&spec.name, view.revision_of::<ModelSpec>(&spec.name));
     batch.put(&spec);
-    cluster.commit(batch).await?;
-    Ok(spec)
+    spec
 }
 
 /// Whether [`save`] failed only because the record, or the store itself, was new since the view.

@@ -49,15 +49,16 @@ impl Hub {
         hub
     }
 
-    /// Makes `checkpoint` the revision `name`, and returns its commit.
+    /// Makes `checkpoint` the revision `name`, in place of any earlier one, and returns its commit.
     pub fn publish(&self, name: &str, checkpoint: &Checkpoint) -> String {
         let files = fs::read_dir(checkpoint.path()).unwrap().map(|entry| {
             let file = entry.unwrap().file_name().into_string().unwrap();
             (file.clone(), checkpoint.read(&file).into())
         });
-        let commit = sha256(name.as_bytes())[..40].to_owned();
+        let revisions = &mut self.content.lock().unwrap().revisions;
+        let commit = sha256(format!("{name} {}", revisions.len()).as_bytes())[..40].to_owned();
         let revision = Revision { name: name.to_owned(), commit: commit.clone(), files: files.collect() };
-        self.content.lock().unwrap().revisions.push(revision);
+        revisions.insert(0, revision);
         commit
     }
 

@@ -1,6 +1,6 @@
 //! `flotilla coordinator`.
 
-use std::{future, time::Duration};
+use std::{future, path::PathBuf, time::Duration};
 
 use anyhow::{Context, ensure};
 use clap::builder::NonEmptyStringValueParser;
@@ -19,6 +19,7 @@ use crate::{
     flags::{
         EtcdFlags, ListenFlags, Listening, OptionFlags, PlacementFlags, ShutdownFlags, StepFlags, host_name, values,
     },
+    models_file::ModelsFile,
     process::Signals,
 };
 
@@ -44,6 +45,10 @@ pub struct Args {
     #[arg(long, env = "FLOTILLA_MODEL", alias = "model-path", value_parser = NonEmptyStringValueParser::new())]
     model: Option<String>,
 
+    /// A file with a line for each model to serve: the arguments of `flotilla model add`. Changes apply as it runs
+    #[arg(long, env = "FLOTILLA_MODELS_FILE", value_name = "PATH", conflicts_with = "model")]
+    models_file: Option<PathBuf>,
+
     #[command(flatten)]
     options: OptionFlags,
     #[command(flatten)]
@@ -58,15 +63,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         request.is_some() || (args.options == OptionFlags::default() && args.placement == PlacementFlags::default()),
         "model options were given, as flags or variables, without --model; add it, or use `flotilla model update`"
     );
+    let models_file = args.models_file.map(ModelsFile::open).transpose()?;
     let Listening { listener, bound, advertised, name } = args.listen.bind(&args.etcd.etcd, &host_name()).await?;
-    let (cluster, metrics) = args.etcd.join();
+    let (cluster, metrics) = args.etcd.join()?;
+    args.etcd.warn_if_exposed(bound);
     crate::announce(format_args!("Flotilla coordinator {name} is listening: http://{bound}"));
     let (arrival_wait, step_timeout) = (args.arrival_wait, args.steps.step_timeout);
-    let options = Options { id: name, address: advertised.to_string(), arrival_wait, step_timeout };
+    let options = Options { id: name.clone(), address: advertised.to_string(), arrival_wait, step_timeout };
     let coordinating = coordinate(cluster.clone(), listener, options, &metrics, signals.draining.clone());
     let declaring = async {
         if let Some(request) = request {
             declare(&cluster, request).await?;
+        } else if let Some(file) = models_file {
+            file.follow(&cluster, &name).await;
         }
         future::pending().await
     };

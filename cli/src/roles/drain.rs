@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flotilla_cluster::{Assignment, ReplicaState, View, ViewReceiver, WorkerRecord};
+use flotilla_cluster::{Assignment, Link, ReplicaState, View, ViewReceiver, WorkerRecord};
 use tokio::time::{Instant, sleep};
 
 use crate::pulse;
@@ -34,7 +34,8 @@ async fn idle(worker: &WorkerRecord, view: ViewReceiver) {
 async fn is_needed(worker: &WorkerRecord, view: &View) -> bool {
     let Some(own) = assignment_of(worker, view) else { return false };
     let Some(pulse) = pulse::take(&own.coordinator.address).await else {
-        return view.coordinators.values().any(|coordinator| !coordinator.draining);
+        // Another coordinator could take the replica over, but not without etcd.
+        return view.link != Link::Lost && view.coordinators.values().any(|coordinator| !coordinator.draining);
     };
     let replacement_forms = view.replicas.values().any(|replica| {
         replica.model == own.model.name && replica.id != own.id && replica.state == ReplicaState::Forming

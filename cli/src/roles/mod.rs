@@ -2,5 +2,6 @@
 
 pub mod coordinator;
 mod drain;
+mod readiness;
 pub mod router;
 pub mod worker;

@@ -1,6 +1,15 @@
 //! `flotilla worker`: one worker, or a child process for each of several devices.
 
-use std::{env, ffi::OsString, future, net::SocketAddr, os::unix::process::CommandExt, process::Command, sync::Arc};
+use std::{
+    env,
+    ffi::OsString,
+    future,
+    net::SocketAddr,
+    os::unix::process::CommandExt,
+    process::Command,
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use anyhow::Context;
 use flotilla_cluster::{
@@ -15,9 +24,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::drain;
+use super::{
+    drain,
+    readiness::{self, Scope},
+};
 use crate::{
-    flags::{DeviceFlags, EtcdFlags, ListenFlags, Listening, ShutdownFlags, host_name, values},
+    flags::{DeviceFlags, EtcdFlags, ListenFlags, Listening, ShutdownFlags, host_name, secrets, values},
     process::{Launch, Machine, Seat, Signals, Supervisor, follow_parent, system},
 };
 
@@ -96,11 +108,13 @@ async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<
         ..Options::new(seat.device)
     };
     let (id, address, pool) = (name.clone(), advertised.to_string(), args.pool.clone());
-    let (cluster, metrics) = args.etcd.join();
+    let (cluster, metrics) = args.etcd.join()?;
+    args.etcd.warn_if_exposed(bound);
     let record = WorkerRecord { id, address, host, pool, ..describe(&options).await? };
     let registration = Arc::new(cluster.register(record.clone()));
     let leaving = signals.draining.child_token();
-    let routes = monitoring::routes(metrics, readiness(&registration, leaving.clone()));
+    let scope = if args.device_sharers.is_some() { Scope::Siblings } else { Scope::Itself };
+    let routes = monitoring::routes(metrics, readiness(&cluster, &record, scope, &registration, leaving.clone()));
     crate::announce(format_args!("Flotilla worker {name} is listening: http://{bound}"));
 
     let (drain_time, view) = (args.shutdown.shutdown_timeout, cluster.view());
@@ -118,19 +132,34 @@ async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<
         registration.revoke().await;
     }
     if outcome.transpose()?.is_some() && !signals.draining.is_cancelled() {
-        return Err(Command::new(program).args(same_place(&name, bound)).exec()).context("cannot restart");
+        return Err(Command::new(program).args(same_place(&name, bound)).envs(args.etcd.secret_variables()).exec())
+            .context("cannot restart");
     }
     Ok(())
 }
 
 fn readiness(
+    cluster: &Cluster,
+    own: &WorkerRecord,
+    scope: Scope,
     registration: &Arc<Registration<WorkerRecord>>,
     leaving: CancellationToken,
 ) -> impl Fn() -> Result<(), String> + Clone + use<> {
-    let registration = Arc::downgrade(registration);
-    move || match registration.upgrade() {
+    let (registration, view, own) = (Arc::downgrade(registration), cluster.view(), own.clone());
+    let arrival = Arc::new(OnceLock::new());
+    tokio::spawn({
+        let (mut view, id, arrival) = (view.clone(), own.id.clone(), arrival.clone());
+        async move {
+            if view.wait_for(|view| view.workers.contains_key(&id)).await.is_ok() {
+                arrival.get_or_init(Instant::now);
+            }
+        }
+    });
+    move || match registration.upgrade().zip(arrival.get()) {
         _ if leaving.is_cancelled() => Err("the worker is draining".to_owned()),
-        Some(registration) if registration.is_registered() => Ok(()),
+        Some((registration, arrival)) if registration.is_registered() => {
+            readiness::check(&view.borrow(), &own, scope, arrival.elapsed())
+        }
         _ => Err("the worker is not registered: etcd has not answered, or another worker has its name".to_owned()),
     }
 }
@@ -152,7 +181,7 @@ fn same_place(name: &str, bound: SocketAddr) -> Vec<OsString> {
 
 /// Of a flag that is given twice, the later counts.
 fn own_arguments_with(flags: impl IntoIterator<Item = String>) -> Vec<OsString> {
-    env::args_os().skip(1).chain(flags.into_iter().map(OsString::from)).collect()
+    secrets::withheld(env::args_os().skip(1)).into_iter().chain(flags.into_iter().map(OsString::from)).collect()
 }
 
 async fn supervise(args: &Args, seats: &[Seat], mut signals: Signals) -> anyhow::Result<()> {
@@ -169,7 +198,7 @@ async fn supervise(args: &Args, seats: &[Seat], mut signals: Signals) -> anyhow:
         anyhow::Ok(Launch {
             name: format!("worker {index} ({})", seat.device),
             arguments: own_arguments_with(flags),
-            environment: seat.environment.clone(),
+            environment: [seat.environment.clone(), args.etcd.secret_variables()].concat(),
             attend: Box::new(|ready_line| {
                 crate::announce(ready_line);
                 future::pending().boxed()

@@ -30,6 +30,12 @@ pub struct ModelSpec {
     /// same flags leaves later updates alone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub declared: Option<Box<Self>>,
+    /// A models file declared it, so it goes when the file stops listing it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub from_file: bool,
+    /// That file's line has yet to pass its check, and `commit` may still be a branch.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unchecked: bool,
 }
 
 impl Default for ModelSpec {
@@ -45,6 +51,8 @@ impl Default for ModelSpec {
             generation: 0,
             options: ModelOptions::default(),
             declared: None,
+            from_file: false,
+            unchecked: false,
         }
     }
 }

@@ -4,11 +4,13 @@ mod chaos;
 mod elasticity;
 mod faults;
 mod models;
+mod models_file;
 mod operating;
 mod partitions;
 mod pauses;
 mod processes;
 mod revisions;
+mod rollouts;
 
 use flotilla_tests::{Checkpoint, Cluster, MODEL};
 
