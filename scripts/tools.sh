@@ -26,12 +26,12 @@ unpack_debian_pip() {
 }
 
 # In a subshell, because it borrows a Python that the tests must not see.
-create_tools_without_micromamba() (
+create_without_micromamba() (
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
     python3 -m pip --version >/dev/null 2>&1 || unpack_debian_pip "$scratch"
     python3 -m pip install --quiet --target "$scratch/rattler" 'py-rattler>=0.20'
-    PYTHONPATH=$scratch/rattler python3 "$scripts_folder/create_environment.py" "$tools" "${conda_packages[@]}"
+    PYTHONPATH=$scratch/rattler python3 "$scripts_folder/create_environment.py" "$@"
 )
 
 # Installs PyPI packages beside the tools. It asks no registry if they are there.
@@ -39,14 +39,26 @@ install_python_packages() {
     "$tools/bin/python3" -m pip install --quiet --disable-pip-version-check --root-user-action ignore "$@"
 }
 
-if [ ! -e "$tools/complete" ]; then
-    echo "Installing Python, grpcurl and etcd into $tools" >&2
-    rm -rf "$tools"
+# Installs the conda-forge packages after $1 into the folder $1, unless they are there.
+create_environment() {
+    [ ! -e "$1/complete" ] || return 0
+    echo "Installing ${*:2} into $1" >&2
+    rm -rf "$1"
     if command -v micromamba >/dev/null; then
-        micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge "${conda_packages[@]}"
+        micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}"
     else
-        create_tools_without_micromamba
+        create_without_micromamba "$@"
     fi
-    touch "$tools/complete"
-fi
+    touch "$1/complete"
+}
+
+# Puts conda-forge packages that only some suites need on PATH, after the tools above.
+install_programs() {
+    local folder
+    folder=$(dirname "$tools")/programs-$(echo "$*" | cksum | cut -d' ' -f1)
+    create_environment "$folder" "$@"
+    export PATH=$tools/bin:$folder/bin:$PATH
+}
+
+create_environment "$tools" "${conda_packages[@]}"
 export PATH=$tools/bin:$PATH

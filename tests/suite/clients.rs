@@ -1,6 +1,6 @@
 //! Other people's clients. `scripts/test` installs them, and without them these tests fail.
 
-use flotilla_tests::{MODEL, Reference, Server, assert_names, run};
+use flotilla_tests::{CHAT, MODEL, Reference, Reply, Server, assert_names, run};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
@@ -51,4 +51,31 @@ async fn grpcurl_works_by_reflection() {
 
     let refused = grpcurl("flotilla.v1.Inference/Chat", &json!({"model": MODEL})).await;
     assert_names(&refused.stderr, &["InvalidArgument", "messages"]);
+}
+
+#[tokio::test]
+async fn the_python_client_of_the_grpc_guide_works() {
+    let block = |language: &str| {
+        let (_, rest) = include_str!("../../docs/grpc.md").split_once(&format!("```{language}\n")).unwrap();
+        rest.split_once("```").unwrap().0
+    };
+    let root = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/../proto"), root.path().join("proto")).unwrap();
+    run(Command::new("sh").args(["-ec", block("sh")]).current_dir(&root), "").await.success();
+    std::fs::write(root.path().join("client/ask.py"), block("python")).unwrap();
+
+    let (question, key) = ("What is a flotilla?", "sk-of-the-guide");
+    let server = Server::of("qwen2", &format!("--api-key {key}")).await;
+    let ask = async |key: &str| {
+        let mut python = Command::new("python3");
+        python.args(["client/ask.py", &server.grpc_address, question]).current_dir(&root);
+        run(python.env("FLOTILLA_API_KEY", key).env("no_grpc_proxy", "127.0.0.1"), "").await
+    };
+    let chat = json!({"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 24});
+    let answer = Reply::to(server.request_with(CHAT, chat).bearer_auth(key)).await.ok();
+    let (text, usage) = (answer["choices"][0]["message"]["content"].as_str().unwrap(), &answer["usage"]);
+    assert!(!text.is_empty());
+    let expected = format!("{text}\n[{} tokens in, {} out]\n", usage["prompt_tokens"], usage["completion_tokens"]);
+    assert_eq!(ask(key).await.success(), expected);
+    assert_names(&ask("another").await.failure(), &["UNAUTHENTICATED"]);
 }
