@@ -22,7 +22,7 @@ use std::{
 use clap::{Parser, Subcommand};
 
 use logging::LogLevel;
-use operate::{model, orders, status};
+use operate::{experts, model, orders, status};
 
 /// Distributed inference for Hugging Face language models
 #[derive(Parser)]
@@ -51,6 +51,9 @@ enum Command {
     Model(model::Command),
     /// Draw a cluster's models, replicas and workers
     Status(status::Args),
+    /// Show, pin or rebalance where a model's experts are
+    #[command(subcommand)]
+    Experts(experts::Command),
     /// Move the work off a worker, or stop new requests to a replica
     Cordon(orders::Args),
     /// Undo a cordon
@@ -100,6 +103,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             Command::Worker(args) => roles::worker::run(*args).await,
             Command::Model(command) => model::run(command).await,
             Command::Status(args) => status::run(args).await,
+            Command::Experts(command) => experts::run(command).await,
             Command::Cordon(args) => orders::cordon(args).await,
             Command::Uncordon(args) => orders::uncordon(args).await,
             Command::Restart(args) => orders::restart(args).await,

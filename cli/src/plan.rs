@@ -3,6 +3,7 @@
 use std::{str::FromStr, sync::Arc};
 
 use anyhow::{bail, ensure};
+use flotilla_cluster::Split;
 use flotilla_coordinator::planner::{self, Change, Demand, Hardware, Model, Placement, Worker, size};
 use flotilla_models::{Checkpoint, Files};
 use serde_json::{Value, json};
@@ -126,7 +127,7 @@ struct Replica<'a> {
 fn replica<'a>(demand: &Demand, placement: &'a Placement, workers: &[Worker]) -> Replica<'a> {
     let mut replica = Replica { placement, weight_bytes: vec![0; placement.layout.stages.len()], kv_tokens: u64::MAX };
     for (rank, id) in placement.workers.iter().enumerate() {
-        let (stage, worker) = (rank / placement.layout.tp as usize, workers.iter().find(|worker| worker.id == *id));
+        let (stage, worker) = (rank / placement.layout.width(), workers.iter().find(|worker| worker.id == *id));
         if let Some(usage) = worker.and_then(|worker| demand.usage(&placement.layout, stage, worker)) {
             replica.weight_bytes[stage] = usage.weight_bytes;
             replica.kv_tokens = replica.kv_tokens.min(usage.kv_tokens);
@@ -138,13 +139,16 @@ fn replica<'a>(demand: &Demand, placement: &'a Placement, workers: &[Worker]) ->
 impl Replica<'_> {
     fn stages(&self) -> impl Iterator<Item = ((&std::ops::Range<usize>, &[String]), &u64)> {
         let Placement { layout, workers } = self.placement;
-        layout.stages.iter().zip(workers.chunks(layout.tp as usize)).zip(&self.weight_bytes)
+        layout.stages.iter().zip(workers.chunks(layout.width())).zip(&self.weight_bytes)
     }
 
     fn text(&self, number: usize) -> String {
         let (layout, tokens) = (&self.placement.layout, self.kv_tokens);
-        let mut text =
-            format!("\nreplica {number}: tp={} pp={}, room for {tokens} tokens of KV", layout.tp, layout.pp());
+        let Split { tp, ep, attention_groups } = layout.split;
+        let mut text = format!("\nreplica {number}: tp={tp} pp={}", layout.pp());
+        text.extend((ep > 1).then(|| format!(" ep={ep}")));
+        text += &format!(", room for {tokens} tokens of KV");
+        text.extend((attention_groups > 1).then(|| format!(" in each of {attention_groups} attention groups")));
         for ((layers, workers), &bytes) in self.stages() {
             let layers = format!("{}-{}", layers.start, layers.end - 1);
             text += &format!("\n  layers {layers:<7} {:>10} a worker  {}", size(bytes), workers.join(" "));
@@ -158,7 +162,11 @@ impl Replica<'_> {
         });
         let Placement { layout, workers } = self.placement;
         let stages: Vec<_> = stages.collect();
-        json!({"tp": layout.tp, "pp": layout.pp(), "workers": workers, "kv_tokens": self.kv_tokens, "stages": stages})
+        let Split { tp, ep, attention_groups } = layout.split;
+        json!({
+            "tp": tp, "pp": layout.pp(), "ep": ep, "attention_groups": attention_groups, "workers": workers,
+            "kv_tokens": self.kv_tokens, "stages": stages
+        })
     }
 }
 

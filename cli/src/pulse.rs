@@ -11,7 +11,7 @@ const DEADLINE: Duration = Duration::from_secs(1);
 /// `None` if the coordinator at this address does not answer.
 pub async fn take(address: &str) -> Option<Pulse> {
     let first = async {
-        let mut pulses = rpc::coordinator_client(address).ok()?.watch(WatchRequest {}).await.ok()?.into_inner();
+        let mut pulses = rpc::coordinator_client(address).ok()?.watch(WatchRequest::default()).await.ok()?.into_inner();
         pulses.message().await.ok()?
     };
     timeout(DEADLINE, first).await.ok()?

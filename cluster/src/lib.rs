@@ -11,7 +11,8 @@ mod view;
 pub use backoff::Backoff;
 pub use handle::{Batch, Cluster, Leadership, Registration};
 pub use records::{
-    Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Dtype, Epoch, Failure, FailureKind, LoadFormat, ModelOptions,
-    ModelSpec, ModelState, ModelStatus, Record, ReplicaRecord, ReplicaState, Restart, SetAside, WorkerRecord,
+    Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Dtype, Epoch, ExpertLayout, ExpertPlacement, Failure,
+    FailureKind, LayerExperts, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus, ProvenPlacement, Record,
+    ReplicaRecord, ReplicaState, Restart, SetAside, Split, WorkerRecord,
 };
 pub use view::{Link, View, ViewReceiver};

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use tokio::sync::watch;
 
 use crate::{
-    Assignment, CoordinatorRecord, Cordon, ModelSpec, ModelStatus, Record, ReplicaRecord, ReplicaState, Restart,
-    SetAside, WorkerRecord, handle::path, store::Revision,
+    Assignment, CoordinatorRecord, Cordon, ExpertPlacement, ModelSpec, ModelStatus, ProvenPlacement, Record,
+    ReplicaRecord, ReplicaState, Restart, SetAside, WorkerRecord, handle::path, store::Revision,
 };
 
 /// Every record of a cluster, by name.
@@ -19,6 +19,8 @@ pub struct View {
     pub coordinators: BTreeMap<String, CoordinatorRecord>,
     pub assignments: BTreeMap<String, Assignment>,
     pub replicas: BTreeMap<String, ReplicaRecord>,
+    pub expert_placements: BTreeMap<String, ExpertPlacement>,
+    pub proven_placements: BTreeMap<String, ProvenPlacement>,
     pub cordons: BTreeMap<String, Cordon>,
     pub restarts: BTreeMap<String, Restart>,
     /// The id of the elected coordinator.
@@ -30,6 +32,8 @@ pub struct View {
     pub revision: Revision,
     /// When each record was last written, by its path.
     pub(crate) written: BTreeMap<String, Revision>,
+    /// Why a record cannot be read, by its path.
+    pub(crate) faults: BTreeMap<String, String>,
 }
 
 /// How far a view can be trusted.
@@ -64,9 +68,14 @@ impl View {
         self.written.get(&path::<R>(name)).copied()
     }
 
+    /// Why the record that is stored under this name cannot be read.
+    pub fn fault_in<R: Record>(&self, name: &str) -> Option<&str> {
+        self.faults.get(&path::<R>(name)).map(String::as_str)
+    }
+
     /// `path` is a key without the cluster's prefix.
     pub(crate) fn apply(&mut self, path: &str, value: Option<&[u8]>) {
-        match path.split_once('/') {
+        let outcome = match path.split_once('/') {
             Some((ModelSpec::KIND, name)) => update(&mut self.models, name, value),
             Some((ModelStatus::KIND, name)) => update(&mut self.model_status, name, value),
             Some((WorkerRecord::KIND, name)) => update(&mut self.workers, name, value),
@@ -74,22 +83,28 @@ impl View {
             Some((CoordinatorRecord::KIND, name)) => update(&mut self.coordinators, name, value),
             Some((Assignment::KIND, name)) => update(&mut self.assignments, name, value),
             Some((ReplicaRecord::KIND, name)) => update(&mut self.replicas, name, value),
+            Some((ExpertPlacement::KIND, name)) => update(&mut self.expert_placements, name, value),
+            Some((ProvenPlacement::KIND, name)) => update(&mut self.proven_placements, name, value),
             Some((Cordon::KIND, name)) => update(&mut self.cordons, name, value),
             Some((Restart::KIND, name)) => update(&mut self.restarts, name, value),
-            _ if value.is_some() => tracing::warn!(path, "ignoring a record of a kind that this build does not know"),
-            _ => {}
+            _ if value.is_some() => Err("this build does not know its kind".to_owned()),
+            _ => Ok(()),
+        };
+        self.faults.remove(path);
+        if let Err(fault) = outcome {
+            tracing::warn!(path, "ignoring a record: {fault}");
+            self.faults.insert(path.to_owned(), fault);
         }
     }
 }
 
 /// A record that cannot be read keeps its last good value, so that a slip of an operator's hand unloads nothing.
-fn update<R: Record>(records: &mut BTreeMap<String, R>, name: &str, value: Option<&[u8]>) {
+fn update<R: Record>(records: &mut BTreeMap<String, R>, name: &str, value: Option<&[u8]>) -> Result<(), String> {
     match value.map(serde_json::from_slice::<R>) {
         Some(Ok(record)) if record.name() == name => drop(records.insert(name.to_owned(), record)),
-        Some(Ok(record)) => {
-            tracing::warn!(kind = R::KIND, name, "ignoring a record that calls itself {:?}", record.name())
-        }
-        Some(Err(error)) => tracing::warn!(kind = R::KIND, name, %error, "ignoring a record that is not valid"),
+        Some(Ok(record)) => return Err(format!("it calls itself {:?}, and its key {name:?}", record.name())),
+        Some(Err(error)) => return Err(format!("it is not valid: {error}")),
         None => drop(records.remove(name)),
     }
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The coordinator. Each one schedules the replicas assigned to it, and the elected one also makes the assignments.
 
 mod cache;
+pub mod experts;
 mod leader;
 mod metrics;
 mod peers;
@@ -37,6 +38,8 @@ pub struct Options {
     pub arrival_wait: Duration,
     /// How long a step may take, in place of the default for its kind of device.
     pub step_timeout: Option<Duration>,
+    /// How often the leader considers moving experts; `None` is never.
+    pub rebalance_interval: Option<Duration>,
 }
 
 impl Default for Options {
@@ -46,6 +49,7 @@ impl Default for Options {
             address: String::new(),
             arrival_wait: Duration::from_secs(1),
             step_timeout: None,
+            rebalance_interval: None,
         }
     }
 }
@@ -69,7 +73,9 @@ impl Coordinator {
             build: BUILD.to_owned(),
             draining: false,
         };
-        let (service, metrics) = (Service::new(record.instance), CoordinatorMetrics::register(metrics));
+        let service = Service::new(record.instance);
+        experts::metrics::register(metrics, &service);
+        let metrics = CoordinatorMetrics::register(metrics);
         Self { cluster, options, record, service, metrics, draining: CancellationToken::new() }
     }
 
@@ -92,7 +98,7 @@ impl Coordinator {
     pub async fn run(self, shutdown: CancellationToken) {
         let registration = self.cluster.register(self.record.clone());
         let (peers, resign) = (Peers::new(self.record.clone()), CancellationToken::new());
-        let leading = leader::stand(&self.cluster, &self.record, self.options.arrival_wait, peers.down(), &resign);
+        let leading = leader::stand(&self.cluster, &self.record, &self.options, peers.down(), &resign);
         let reconciler = Reconciler::new(&self.record, &self.service, &self.metrics, self.options.step_timeout);
         let serving = async {
             tokio::select! {

@@ -99,7 +99,8 @@ async fn listen(peer: CoordinatorRecord, down: watch::Sender<Down>, cluster: Clu
 /// The pulses after the first, if that came from the right process.
 async fn connect(peer: &CoordinatorRecord) -> Option<Streaming<Pulse>> {
     let first = async {
-        let mut pulses = rpc::coordinator_client(&peer.address).ok()?.watch(WatchRequest {}).await.ok()?.into_inner();
+        let mut pulses =
+            rpc::coordinator_client(&peer.address).ok()?.watch(WatchRequest::default()).await.ok()?.into_inner();
         (pulses.message().await.ok()??.instance == peer.instance).then_some(pulses)
     };
     unless_silent(first).await?

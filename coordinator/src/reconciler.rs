@@ -77,6 +77,7 @@ impl<'a> Reconciler<'a> {
                 self.service.route(&assignment.id, Some(station.clone()));
                 Running { station, thread: None, retiring_since: None }
             });
+            running.station.experts.iter().for_each(|desk| desk.follow(view));
             running.station.take_new_work(!assignment.retiring && !view.cordons.contains_key(&assignment.id));
             if assignment.retiring {
                 running.retiring_since.get_or_insert_with(Instant::now);
@@ -105,8 +106,11 @@ impl<'a> Reconciler<'a> {
 }
 
 /// An operator can write anything to the store.
-fn is_well_formed(assignment: &Assignment) -> bool {
-    !assignment.workers.is_empty() && assignment.workers.len() == assignment.tp as usize * assignment.stages.len()
+pub fn is_well_formed(assignment: &Assignment) -> bool {
+    let width = assignment.split().width();
+    !assignment.workers.is_empty()
+        && Some(assignment.workers.len()) == width.checked_mul(assignment.stages.len())
+        && assignment.experts.as_ref().is_none_or(|layout| layout.suits(width))
 }
 
 /// A replica and its connections have a thread to themselves, so that no amount of client traffic delays a step.

@@ -108,7 +108,7 @@ impl Connection {
     }
 
     async fn listen(&self, publish: impl Fn(Option<News>)) -> Result<(), Status> {
-        let mut pulses = self.client().watch(WatchRequest {}).await?.into_inner();
+        let mut pulses = self.client().watch(WatchRequest::default()).await?.into_inner();
         while let Some(pulse) = pulses.message().await? {
             self.note_message();
             publish(Some(News { replicas: pulse.replicas, at: Instant::now(), connection: self.clone() }));

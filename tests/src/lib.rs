@@ -27,9 +27,9 @@ pub use hub::{Hub, REPOSITORY};
 pub use instant::InstantWorker;
 pub use meter::allow_open_files;
 pub use process::{Finished, Process, flotilla, run};
-pub use reference::{Bf16Figures, Case, Reference, SMOLLM2, Step};
+pub use reference::{Bf16Figures, Case, GRANITE, Reference, SMOLLM2, Step};
 pub use server::{MODEL, Server, serve};
-pub use wave::{Lane, SEQUENCES, STREAMS, Wave, under_load};
+pub use wave::{Lane, SEQUENCES, STREAMS, Wave, under_load, under_load_of};
 pub use weights::Tensor;
 
 /// How long anything may take before it counts as a hang. Generous, so that a busy machine fails no test.

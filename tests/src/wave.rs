@@ -1,8 +1,9 @@
 //! The load under which faults are injected: 32 concurrent streams whose undisturbed answers are known.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use flotilla_kernels::noise;
@@ -16,6 +17,7 @@ use crate::{Api, Choice, Server, TOLERANCE, eventually, merged};
 pub const STREAMS: usize = 32;
 /// The choices of all the streams.
 pub const SEQUENCES: usize = STREAMS + STREAMS / 4;
+const USUAL_FIXTURE: &str = "llama";
 const TOKENS: usize = 128;
 /// A stream is under way once it has had this many tokens, so that a resume has some to carry over.
 const UNDER_WAY: usize = 8;
@@ -100,15 +102,16 @@ impl Lane {
 }
 
 /// What one worker, left in peace, answers to each lane.
-async fn undisturbed() -> &'static [Vec<Choice>] {
-    static ANSWERS: OnceCell<Vec<Vec<Choice>>> = OnceCell::const_new();
+async fn undisturbed(fixture: &'static str) -> &'static [Vec<Choice>] {
+    static ANSWERS: Mutex<BTreeMap<&str, &OnceCell<Vec<Vec<Choice>>>>> = Mutex::new(BTreeMap::new());
+    let answers = *ANSWERS.lock().unwrap().entry(fixture).or_insert_with(|| Box::leak(Box::default()));
     let record = async || {
-        let server = Server::of("llama", "").await;
+        let server = Server::of(fixture, "").await;
         let answers = join_all((0..STREAMS).map(|lane| server.choices(Lane(lane).request()))).await;
         assert!(answers.iter().flatten().all(|choice| choice.ids.len() == TOKENS));
         answers
     };
-    ANSWERS.get_or_init(record).await
+    answers.get_or_init(record).await
 }
 
 struct Stream {
@@ -141,9 +144,11 @@ impl Stream {
     }
 }
 
-/// One stream for each lane, against a server or cluster that has `llama` as [`crate::MODEL`].
+/// One stream for each lane, against a server or cluster that has a fixture, `llama` unless told otherwise, as
+/// [`crate::MODEL`].
 #[must_use = "only `finish` checks the answers"]
 pub struct Wave {
+    fixture: &'static str,
     api: Api,
     streams: Vec<Stream>,
     resumes_before: usize,
@@ -166,8 +171,16 @@ impl Wave {
 
     /// For replicas that cannot run them all at once: returns when `under_way` of the streams are.
     pub async fn start_until(api: &Api, under_way: usize) -> Self {
-        undisturbed().await;
-        let wave = Self::open(api).await;
+        Self::start_of_until(USUAL_FIXTURE, api, under_way).await
+    }
+
+    pub async fn start_of(fixture: &'static str, api: &Api) -> Self {
+        Self::start_of_until(fixture, api, STREAMS).await
+    }
+
+    async fn start_of_until(fixture: &'static str, api: &Api, under_way: usize) -> Self {
+        undisturbed(fixture).await;
+        let wave = Self { fixture, ..Self::open(api).await };
         eventually("the streams are under way", async || {
             assert_eq!(wave.in_flight(), STREAMS, "a stream ended before the others were under way");
             wave.streams.iter().filter(|stream| stream.is_under_way()).count() >= under_way
@@ -184,7 +197,7 @@ impl Wave {
         let extras = json!({"cache_salt": salt, "stream_options": {"include_usage": true}});
         let resumes_before = api.resumes().await;
         let streams = (0..STREAMS).map(|lane| Stream::open(api, merged(Lane(lane).request(), extras.clone())));
-        Self { api: api.clone(), streams: join_all(streams).await, resumes_before }
+        Self { fixture: USUAL_FIXTURE, api: api.clone(), streams: join_all(streams).await, resumes_before }
     }
 
     pub fn in_flight(&self) -> usize {
@@ -201,7 +214,7 @@ impl Wave {
     /// The same where the router or the model may be gone by then, so that `scorer` must judge any near-tie.
     pub async fn finish_with(self, scorer: &Api) -> Duration {
         let mut pause = Duration::ZERO;
-        for (lane, (stream, expected)) in self.streams.into_iter().zip(undisturbed().await).enumerate() {
+        for (lane, (stream, expected)) in self.streams.into_iter().zip(undisturbed(self.fixture).await).enumerate() {
             let (choices, longest_wait) = stream.reader.await.unwrap_or_else(|_| panic!("stream {lane} was lost"));
             Lane(lane).check(scorer, &choices, expected).await;
             pause = pause.max(longest_wait);
@@ -219,7 +232,11 @@ impl Wave {
 
 /// Begins `work` in the middle of a wave, and sends wave after wave until it is done. Returns the resumes too.
 pub async fn under_load<T>(api: Api, work: impl Future<Output = T>) -> (T, usize) {
-    let (mut wave, is_done) = (Wave::start(&api).await, Cell::new(false));
+    under_load_of(USUAL_FIXTURE, api, work).await
+}
+
+pub async fn under_load_of<T>(fixture: &'static str, api: Api, work: impl Future<Output = T>) -> (T, usize) {
+    let (mut wave, is_done) = (Wave::start_of(fixture, &api).await, Cell::new(false));
     let waves = async {
         let mut resumes = 0;
         loop {
@@ -227,7 +244,7 @@ pub async fn under_load<T>(api: Api, work: impl Future<Output = T>) -> (T, usize
             if is_done.get() {
                 return resumes;
             }
-            wave = Wave::open(&api).await;
+            wave = Wave { fixture, ..Wave::open(&api).await };
         }
     };
     let work = async {

@@ -21,6 +21,7 @@ pub use roles::{DeviceFlags, RouterFlags, ShutdownFlags, StepFlags};
 /// vLLM has a few flags with one dash and two letters, which clap cannot declare.
 pub fn respell(argument: OsString) -> OsString {
     match argument.to_str() {
+        Some("-ep") => "--enable-expert-parallel".into(),
         Some(text) if matches!(text.split('=').next(), Some("-tp" | "-pp" | "-dp")) => format!("-{text}").into(),
         _ => argument,
     }
@@ -87,11 +88,26 @@ mod tests {
     }
 
     #[test]
+    fn other_engines_spellings_for_experts_mean_the_same() {
+        let (tp, ep) = (Some(4), Some(4));
+        let expected = ModelOptions { tp, ep, dp_attention: true, redundant_experts: 8, ..ModelOptions::default() };
+        for flags in [
+            "m --tp 4 --ep 4 --dp-attention --redundant-experts 8",
+            "m -tp 4 -ep --dp-attention --num-redundant-experts 8",
+            "m --tp-size 4 --ep-size 4 --enable-dp-attention --ep-num-redundant-experts 8",
+        ] {
+            assert_eq!(serve(flags).unwrap().model.given.request("m").options, expected, "{flags}");
+        }
+    }
+
+    #[test]
     fn a_bad_value_is_refused_with_its_flag() {
         for (flag, value) in [
             ("--tp", "0"),
             ("--pp", "-1"),
-            ("--ep", "2"),
+            ("--ep", "0"),
+            ("--redundant-experts", "-1"),
+            ("--rebalance-interval", "often"),
             ("--max-num-seqs", "many"),
             ("--gpu-memory-utilization", "90"),
             ("--gpu-memory-utilization", "NaN"),

@@ -59,17 +59,35 @@ pub struct OptionFlags {
     #[arg(aliases = ["data-parallel-size", "dp-size"])]
     pub dp: Option<Pin>,
 
-    /// Workers that share a layer's experts; dense models take only 1
-    #[arg(long, env = "FLOTILLA_EP", value_name = "N", value_parser = expert_ranks)]
+    /// Workers that a layer's experts are divided among, whole
+    #[arg(long, env = "FLOTILLA_EP", value_name = "N", value_parser = pin::<MOST_RANKS>)]
     #[arg(aliases = ["expert-parallel-size", "ep-size"])]
-    ep: Option<u32>,
+    ep: Option<Pin>,
+
+    /// An --ep as large as --tp, as vLLM spells it
+    #[arg(long, hide = true)]
+    enable_expert_parallel: bool,
+
+    /// Workers attend to different sequences, in groups of --tp if that is below --ep, and tokens travel to their experts
+    #[arg(long, env = "FLOTILLA_DP_ATTENTION", value_parser = BoolishValueParser::new())]
+    #[arg(alias = "enable-dp-attention")]
+    dp_attention: bool,
+
+    /// The default, for an update; it wins over the flag above and its variable
+    #[arg(long, hide = true)]
+    no_dp_attention: bool,
+
+    /// Further copies of the busiest experts, in each layer [default: 0]
+    #[arg(long, env = "FLOTILLA_REDUNDANT_EXPERTS", value_name = "N", value_parser = count::<0, 65_536>)]
+    #[arg(aliases = ["num-redundant-experts", "ep-num-redundant-experts"])]
+    redundant_experts: Option<u32>,
 
     /// The most tokens of prompt and output together [default: the model's context]
     #[arg(long, env = "FLOTILLA_MAX_MODEL_LEN", value_name = "N", value_parser = pin::<{ 1 << 30 }>)]
     #[arg(alias = "context-length")]
     max_model_len: Option<Pin>,
 
-    /// The most sequences that run at once on a replica [default: 256]
+    /// The most sequences that run at once on a replica, or on each of its attention groups [default: 256]
     #[arg(long, env = "FLOTILLA_MAX_NUM_SEQS", value_name = "N", value_parser = count::<1, 65_536>)]
     #[arg(alias = "max-running-requests")]
     max_num_seqs: Option<u32>,
@@ -146,12 +164,16 @@ impl OptionFlags {
     }
 
     pub fn applied_to(&self, old: ModelOptions) -> ModelOptions {
+        let tp = self.tp.unwrap_or(old.tp);
         ModelOptions {
             dtype: self.dtype.unwrap_or(old.dtype),
             load_format: self.load_format.unwrap_or(old.load_format),
-            tp: self.tp.unwrap_or(old.tp),
+            tp,
             pp: self.pp.unwrap_or(old.pp),
             dp: self.dp.unwrap_or(old.dp),
+            ep: self.ep.unwrap_or(if self.enable_expert_parallel { tp } else { old.ep }),
+            dp_attention: !self.no_dp_attention && (self.dp_attention || old.dp_attention),
+            redundant_experts: self.redundant_experts.unwrap_or(old.redundant_experts),
             max_model_len: self.max_model_len.unwrap_or(old.max_model_len),
             max_num_seqs: self.max_num_seqs.unwrap_or(old.max_num_seqs),
             max_num_batched_tokens: self.max_num_batched_tokens.unwrap_or(old.max_num_batched_tokens),
@@ -184,8 +206,4 @@ fn load_format(text: &str) -> Result<LoadFormat, &'static str> {
         "dummy" => Ok(LoadFormat::Dummy),
         _ => Err("give auto, safetensors or dummy"),
     }
-}
-
-fn expert_ranks(text: &str) -> Result<u32, &'static str> {
-    count::<1, 1>(text).map_err(|_| "every supported model is dense, with no experts to spread; use --tp or --pp")
 }

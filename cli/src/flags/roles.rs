@@ -49,6 +49,11 @@ pub struct StepFlags {
     /// How long a step may take before its worker counts as stuck [default: 60s on a GPU, 15m on the CPU]
     #[arg(long, env = "FLOTILLA_STEP_TIMEOUT", value_name = "TIME", value_parser = values::duration)]
     pub step_timeout: Option<Duration>,
+
+    /// How often to consider moving experts between ranks to even out their load, or off
+    #[arg(long, env = "FLOTILLA_REBALANCE_INTERVAL", value_name = "TIME", value_parser = values::interval)]
+    #[arg(default_value = "60s")]
+    pub rebalance_interval: values::Interval,
 }
 
 #[derive(clap::Args)]

@@ -61,6 +61,16 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a time above zero, in seconds or such as 500ms or 2m".to_owned())
 }
 
+/// The time between repeats, or `None` for no repeats.
+pub type Interval = Option<Duration>;
+
+pub fn interval(text: &str) -> Result<Interval, String> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(None);
+    }
+    duration(text).map(Some).map_err(|advice| advice + ", or off")
+}
+
 pub fn fraction(text: &str) -> Result<f32, String> {
     let value = text.trim().parse().ok().filter(|&value: &f32| value > 0.0 && value <= 1.0);
     value.ok_or_else(|| "give a fraction above 0 and at most 1, such as 0.9".to_owned())

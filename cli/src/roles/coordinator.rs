@@ -61,8 +61,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let Listening { listener, bound, advertised, name } = args.listen.bind(&args.etcd.etcd, &host_name()).await?;
     let (cluster, metrics) = args.etcd.join();
     crate::announce(format_args!("Flotilla coordinator {name} is listening: http://{bound}"));
-    let (arrival_wait, step_timeout) = (args.arrival_wait, args.steps.step_timeout);
-    let options = Options { id: name, address: advertised.to_string(), arrival_wait, step_timeout };
+    let (arrival_wait, StepFlags { step_timeout, rebalance_interval }) = (args.arrival_wait, args.steps);
+    let options = Options { id: name, address: advertised.to_string(), arrival_wait, step_timeout, rebalance_interval };
     let coordinating = coordinate(cluster.clone(), listener, options, &metrics, signals.draining.clone());
     let declaring = async {
         if let Some(request) = request {

@@ -5,7 +5,7 @@ pub mod child;
 use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
-use flotilla_cluster::{Cluster, LoadFormat, ModelOptions, ModelSpec, ModelState, View, monitoring::Metrics};
+use flotilla_cluster::{Cluster, LoadFormat, ModelSpec, ModelState, View, monitoring::Metrics};
 use flotilla_coordinator::{Options, planner};
 use flotilla_models::{Checkpoint, Files};
 use flotilla_router::Router;
@@ -62,6 +62,7 @@ pub async fn run(args: Args, log_level: LogLevel) -> anyhow::Result<()> {
             address: listener.local_addr()?.to_string(),
             arrival_wait: Duration::ZERO,
             step_timeout: args.steps.step_timeout,
+            rebalance_interval: args.steps.rebalance_interval,
         };
         // It never drains: there is nobody to hand over to, and the router's requests need it to the last.
         coordinate(cluster.clone(), listener, options, &metrics, CancellationToken::new()).await
@@ -86,8 +87,7 @@ async fn prepare(args: &Args) -> anyhow::Result<(ModelSpec, Vec<Seat>)> {
         Checkpoint::fetch(&spec.source, spec.commit.as_deref(), Files::WithWeights).await?;
     }
     // With the layout pinned, a dead worker is awaited and not planned around.
-    let options =
-        ModelOptions { tp: Some(layout.tp), pp: Some(layout.pp), dp: Some(layout.dp), ..spec.options.clone() };
+    let options = layout.pin(spec.options.clone());
     Ok((ModelSpec { options, ..spec }, seats))
 }
 

@@ -1,5 +1,6 @@
 //! What the store holds, as JSON that an operator can read.
 
+mod experts;
 mod members;
 mod models;
 mod orders;
@@ -7,6 +8,7 @@ mod replicas;
 
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use experts::{ExpertLayout, ExpertPlacement, LayerExperts, ProvenPlacement, Split};
 pub use members::{CoordinatorRecord, SetAside, WorkerRecord};
 pub use models::{DEFAULT_POOL, Dtype, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus};
 pub use orders::{Cordon, Restart};
@@ -39,6 +41,7 @@ records! {
     CoordinatorRecord => "coordinators" / id,
     Assignment => "assignments" / id,
     ReplicaRecord => "replicas" / id,
+    ExpertPlacement => "expert-placements" / id,
     Cordon => "cordons" / id,
     Restart => "restarts" / id,
 }

@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 use flotilla_proto::internal;
 use serde::{Deserialize, Serialize};
 
-use super::{CoordinatorRecord, ModelSpec, WorkerRecord};
+use super::{CoordinatorRecord, ExpertLayout, ModelSpec, WorkerRecord};
 
 /// An order to run a replica. The leader writes it. It is complete in itself, so the replica can form again while the
 /// store is away.
@@ -23,10 +23,14 @@ pub struct Assignment {
     pub max_model_len: u32,
     pub max_step_tokens: u32,
     pub vocabulary: usize,
+    /// The workers of one attention group.
     pub tp: u32,
+    /// `None` for a dense model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ExpertLayout>,
     /// The layers of each stage.
     pub stages: Vec<Range<usize>>,
-    /// Stage by stage, then by tensor rank.
+    /// Stage by stage, then by attention group and tensor rank.
     pub workers: Vec<WorkerRecord>,
     /// It is to take no new requests, and stop when its streams have ended.
     pub retiring: bool,

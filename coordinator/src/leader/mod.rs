@@ -4,7 +4,7 @@ mod errands;
 mod policy;
 mod writes;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use flotilla_cluster::{
     Batch, Cluster, CoordinatorRecord, Leadership, Link, ViewReceiver,
@@ -17,7 +17,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{peers::Down, ticks::TICK};
+use crate::{Options, experts::keeper, peers::Down, ticks::TICK};
 use errands::Errands;
 use policy::Policy;
 
@@ -25,14 +25,15 @@ use policy::Policy;
 pub async fn stand(
     cluster: &Cluster,
     own: &CoordinatorRecord,
-    arrival_wait: Duration,
+    options: &Options,
     mut down: watch::Receiver<Down>,
     resign: &CancellationToken,
 ) {
     while let Some(leadership) = resign.run_until_cancelled(cluster.campaign(&own.id)).await {
         tracing::info!("this coordinator now leads the cluster");
         tokio::select! {
-            () = lead(&leadership, cluster.view(), &mut down, Policy::new(arrival_wait)) => {}
+            () = lead(&leadership, cluster.view(), &mut down, Policy::new(options.arrival_wait)) => {}
+            () = keeper::run(&leadership, cluster.view(), options.rebalance_interval) => {}
             () = leadership.lost() => tracing::warn!("this coordinator no longer leads the cluster"),
             () = resign.cancelled() => {}
         }

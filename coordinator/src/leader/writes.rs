@@ -39,7 +39,8 @@ pub fn between(view: &View, decision: &Decision) -> Vec<Batch> {
 fn announce(assignment @ Assignment { id, model, tp, stages, coordinator, reason, .. }: &Assignment) {
     let workers: Vec<_> = assignment.workers.iter().map(|worker| &worker.id).collect();
     let (model, pp, coordinator) = (&model.name, assignment.pp(), &coordinator.id);
-    tracing::info!(replica = %id, model, tp, pp, layers = ?stages, ?workers, coordinator, "assigning: {reason}");
+    let (ep, attention_groups) = assignment.experts.as_ref().map(|it| (it.ep, it.attention_groups)).unzip();
+    tracing::info!(replica = %id, model, tp, pp, ep, attention_groups, layers = ?stages, ?workers, coordinator, "assigning: {reason}");
 }
 
 struct Writes<'a> {

@@ -2,6 +2,8 @@
 
 use std::{cmp::Reverse, fmt, sync::Arc};
 
+use flotilla_cluster::{ModelOptions, Split};
+
 use super::{Change, Demand, Hardware, LayoutError, Model, Shortfall, Worker, plan};
 
 /// How many alternatives an error lists.
@@ -18,23 +20,30 @@ pub enum Devices {
     AnyOf(Vec<u64>),
 }
 
-/// `dp` replicas, each of `pp` stages that are `tp` ranks wide.
+/// `dp` replicas, each of `pp` stages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MachineLayout {
-    pub tp: u32,
+    pub split: Split,
     pub pp: u32,
     pub dp: u32,
 }
 
 impl MachineLayout {
     pub fn workers(&self) -> usize {
-        (self.tp as usize).saturating_mul(self.pp as usize).saturating_mul(self.dp as usize)
+        self.split.width().saturating_mul(self.pp as usize).saturating_mul(self.dp as usize)
+    }
+
+    /// These options, pinned to it.
+    pub fn pin(self, options: ModelOptions) -> ModelOptions {
+        let Split { tp, ep, attention_groups } = self.split;
+        let (tp, pp, dp, ep) = (Some(tp), Some(self.pp), Some(self.dp), (ep > 1).then_some(ep));
+        ModelOptions { tp, pp, dp, ep, dp_attention: attention_groups > 1, ..options }
     }
 }
 
 impl fmt::Display for MachineLayout {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "--tp {} --pp {} --dp {}", self.tp, self.pp, self.dp)
+        write!(formatter, "{} --pp {} --dp {}", self.split, self.pp, self.dp)
     }
 }
 
@@ -42,7 +51,8 @@ impl fmt::Display for MachineLayout {
 pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Result<MachineLayout, LayoutError> {
     let (memory, must_use_all) = match devices {
         Devices::Cpu => {
-            return Ok(MachineLayout { tp: demand.tp.unwrap_or(1), pp: demand.pp.unwrap_or(1), dp: dp.unwrap_or(1) });
+            let split = demand.allowed_widths().next().map_or(Split::tensor(1), |width| width.split);
+            return Ok(MachineLayout { split, pp: demand.pp.unwrap_or(1), dp: dp.unwrap_or(1) });
         }
         Devices::AllOf(memory) => (memory, true),
         Devices::AnyOf(memory) => (memory, false),
@@ -53,20 +63,21 @@ pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Resul
     let count = memory.len() as u32;
     let mut trials = Vec::new();
     for width in &demand.widths {
-        for pp in 1..=(count / width.tp).min(demand.layers as u32) {
-            let layouts = (1..=count / (width.tp * pp)).map(|dp| MachineLayout { tp: width.tp, pp, dp });
+        let (split, ranks) = (width.split, width.split.width() as u32);
+        for pp in 1..=(count / ranks).min(demand.layers as u32) {
+            let layouts = (1..=count / (ranks * pp)).map(|dp| MachineLayout { split, pp, dp });
             let layouts = layouts.filter(|layout| !must_use_all || layout.workers() == memory.len());
-            trials.extend(layouts.map(|layout| (layout, width.is_uneven, room(demand, layout, memory))));
+            trials.extend(layouts.map(|layout| (layout, width, room(demand, layout, memory))));
         }
     }
 
-    let pins = [("--tp", demand.tp), ("--pp", demand.pp), ("--dp", dp)];
-    let asked = trials.iter().filter(|(MachineLayout { tp, pp, dp }, ..)| {
-        pins.iter().zip([tp, pp, dp]).all(|((_, pin), value)| pin.is_none_or(|pin| pin == *value))
+    let asked = trials.iter().filter(|(layout, width, _)| {
+        width.is_allowed && demand.pp.is_none_or(|pp| pp == layout.pp) && dp.is_none_or(|dp| dp == layout.dp)
     });
-    let best = asked.min_by_key(|(layout, is_uneven, room)| {
+    let best = asked.min_by_key(|(layout, width, room)| {
         let room = room.as_ref().map(Reverse).map_err(|shortfall| shortfall.missing_bytes);
-        (room, layout.tp * layout.pp, Reverse(layout.dp), is_uneven, Reverse(layout.tp))
+        let ranks = layout.split.width();
+        (room, ranks * layout.pp as usize, Reverse(layout.dp), width.is_uneven, Reverse(ranks), width.drawbacks)
     });
     let problem = match best {
         Some((layout, _, Ok(_))) => return Ok(*layout),
@@ -75,8 +86,10 @@ pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Resul
             format!("the model does not fit: with {layout}, {} is missing", super::size(*missing_bytes))
         }
         None => {
+            let ModelOptions { tp, ep, pp, dp_attention, .. } = demand.options;
+            let pins = [("--tp", tp), ("--ep", ep), ("--pp", pp), ("--dp", dp)];
             let given = pins.iter().filter_map(|(flag, pin)| pin.map(|pin| format!("{flag} {pin}")));
-            let given: Vec<_> = given.collect();
+            let given: Vec<_> = given.chain(dp_attention.then(|| "--dp-attention".to_owned())).collect();
             let subject = if given.is_empty() { "the model".to_owned() } else { given.join(" ") };
             format!("{subject} cannot run on {count} GPU worker{}", if count == 1 { "" } else { "s" })
         }
@@ -95,7 +108,7 @@ fn room(demand: &Demand, layout: MachineLayout, memory: &[u64]) -> Result<u64, S
     let worker = |(index, &memory): (usize, &u64)| Worker::new(index.to_string(), Hardware::Cuda, memory);
     let workers: Vec<_> = memory.iter().take(layout.workers()).enumerate().map(worker).collect();
     let mut pinned = demand.clone();
-    (pinned.tp, pinned.pp) = (Some(layout.tp), Some(layout.pp));
+    (pinned.split, pinned.pp) = (Some(layout.split), Some(layout.pp));
     let model = Model { least_replicas: layout.dp, ..Model::new(String::new(), Arc::new(pinned)) };
     let plan = plan(&[model], &workers, &[]);
     if let Some(shortfall) = plan.shortfalls.into_values().next() {
@@ -106,7 +119,7 @@ fn room(demand: &Demand, layout: MachineLayout, memory: &[u64]) -> Result<u64, S
         let Change::Add { placement, .. } = change else { continue };
         for worker in &workers {
             if let Some(rank) = placement.workers.iter().position(|id| *id == worker.id) {
-                room = room.min(demand.kv_tokens(&placement.layout, rank / layout.tp as usize, worker));
+                room = room.min(demand.kv_tokens(&placement.layout, rank / layout.split.width(), worker));
             }
         }
     }

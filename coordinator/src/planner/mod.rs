@@ -5,14 +5,17 @@ mod fleet;
 mod machine;
 mod place;
 mod pool;
+mod shapes;
 mod sharing;
 mod shortfall;
+mod splits;
 mod stages;
 mod substitute;
 #[cfg(test)]
 pub(crate) mod tests;
 mod types;
 mod upkeep;
+mod width;
 
 use std::{
     cmp::Reverse,
@@ -67,7 +70,7 @@ fn pools<'a>(
     let (mut busy, mut coming) = (BTreeSet::new(), BTreeSet::new());
     for replica in replicas {
         let Placement { layout, workers } = &replica.placement;
-        let is_well_formed = !workers.is_empty() && workers.len() == layout.tp as usize * layout.stages.len();
+        let is_well_formed = !workers.is_empty() && workers.len() == layout.width() * layout.stages.len();
         match (tenants.get_mut(&replica.model), replica.phase) {
             (Some(tenant), Phase::Draining) => tenant.is_changing = true,
             (None, Phase::Draining) => {}

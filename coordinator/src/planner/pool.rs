@@ -52,7 +52,7 @@ impl<'a> Held<'a> {
             let seat = fleet.find(id)?;
             let worker = &fleet[seat];
             let fits =
-                replica.outdated || demand.kv_tokens(layout, rank / layout.tp as usize, worker) >= demand.least_tokens;
+                replica.outdated || demand.kv_tokens(layout, rank / layout.width(), worker) >= demand.least_tokens;
             let suits = |&other: &Seat| {
                 (fleet[other].hardware, &fleet[other].build) == (worker.hardware, &worker.build)
                     && !fleet.are_apart(seat, other)

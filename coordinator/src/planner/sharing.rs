@@ -78,7 +78,7 @@ impl<'a> Pool<'a> {
         // Where some host is wide enough, tensor groups cross hosts only for a replica that is needed.
         let mut widths = vec![0; self.fleet.hosts];
         let members = self.fleet.seats().map(|seat| &self.fleet[seat]).filter(|worker| worker.pool == self.name);
-        if let Some(tp) = placer.demand.tp {
+        if let Some(tp) = placer.demand.split.map(|split| split.tp) {
             members.for_each(|worker| widths[worker.host_number] += 1);
             if widths.iter().any(|&width| width >= tp) {
                 placer.tensor = Tensor::WithinHost;

@@ -36,11 +36,10 @@ impl Pool<'_> {
 
         let width = demand.allowed_widths().next().unwrap_or(&demand.widths[0]);
         let costs = demand.costs(width, hardware.unwrap_or(Hardware::Cpu));
-        let rank =
-            costs.layer_with(demand.least_tokens).saturating_mul(demand.layers as u64) + costs.tables(true, true);
-        let needed = rank.saturating_mul(u64::from(width.tp) * lacking as u64);
+        let rank = costs.layers_with(0..demand.layers, demand.least_tokens).saturating_add(costs.tables(true, true));
+        let needed = rank.saturating_mul((width.split.width() * lacking) as u64);
         // A pinned layout can use only so many workers.
-        let pinned = demand.tp.zip(demand.pp).map(|(tp, pp)| tp as usize * pp as usize * lacking);
+        let pinned = demand.split.zip(demand.pp).map(|(split, pp)| split.width() * pp as usize * lacking);
         let mut budgets: Vec<_> = idle.iter().map(|worker| costs.budget(worker)).collect();
         budgets.sort_unstable();
         let offered =
@@ -51,7 +50,7 @@ impl Pool<'_> {
             1 => format!("a replica needs {} for weights and the least KV", size(needed)),
             _ => format!("{lacking} replicas need {} for weights and the least KV", size(needed)),
         };
-        let fewest = demand.tp.unwrap_or(1) as usize * demand.pp.unwrap_or(1) as usize * lacking;
+        let fewest = width.split.width() * demand.pp.unwrap_or(1) as usize * lacking;
         let available = format!("{} available worker{}", idle.len(), if idle.len() == 1 { "" } else { "s" });
         let message = if kinds.is_empty() {
             format!("pool {pool:?} has no workers, and {needs}; start workers in it")
@@ -65,7 +64,8 @@ impl Pool<'_> {
         } else {
             format!(
                 "{needs}, and pool {pool:?} has {} on {available}, but no layout fits: layers are whole, and a \
-                 replica's workers have one kind of device and one build; add workers, or leave out --tp and --pp",
+                 replica's workers have one kind of device and one build; add workers, or leave out the flags \
+                 that pin a layout",
                 size(offered)
             )
         };

@@ -29,15 +29,26 @@ impl Placer<'_> {
 
     fn fill_all(&self, layout: &Layout, ranks: &[Option<Seat>], mut spares: Vec<Seat>) -> Option<Vec<Seat>> {
         let mut seats = Vec::new();
-        for (stage, ranks) in ranks.chunks(layout.tp as usize).enumerate() {
-            let filled = self.fill(layout, stage, ranks, &spares)?;
-            fleet::remove(&mut spares, &filled);
-            seats.extend(filled);
+        for (stage, ranks) in ranks.chunks(layout.width()).enumerate() {
+            let neighbours: Vec<_> = ranks.iter().flatten().map(|&seat| self.fleet[seat].host_number).collect();
+            for ranks in ranks.chunks(layout.split.tp as usize) {
+                let filled = self.fill(layout, stage, ranks, &spares, &neighbours)?;
+                fleet::remove(&mut spares, &filled);
+                seats.extend(filled);
+            }
         }
         Some(seats)
     }
 
-    fn fill(&self, layout: &Layout, stage: usize, ranks: &[Option<Seat>], spares: &[Seat]) -> Option<Vec<Seat>> {
+    /// One attention group. `neighbours` are the hosts of what is left of its stage, which it prefers.
+    fn fill(
+        &self,
+        layout: &Layout,
+        stage: usize,
+        ranks: &[Option<Seat>],
+        spares: &[Seat],
+        neighbours: &[usize],
+    ) -> Option<Vec<Seat>> {
         let kept: Vec<_> = ranks.iter().flatten().copied().collect();
         if kept.len() == ranks.len() {
             return Some(kept);
@@ -48,6 +59,7 @@ impl Placer<'_> {
         able.sort_by(|(room, worker, _), (other_room, other, _)| {
             other_room.cmp(room).then(other.speed.total_cmp(&worker.speed)).then(worker.memory.cmp(&other.memory))
         });
+        able.sort_by_key(|(_, worker, _)| !neighbours.contains(&worker.host_number));
         let able = || able.iter().map(|&(.., seat)| seat);
 
         let host = |seat: Seat| self.fleet[seat].host_number;
@@ -66,7 +78,7 @@ impl Placer<'_> {
                 (group.len() == ranks.len()).then(|| group.clone())
             })
         };
-        let anywhere = || self.demand.tp.and_then(|_| fill_from(&mut able()));
+        let anywhere = || self.demand.split.and_then(|_| fill_from(&mut able()));
         beside_the_rest().or_else(on_another_host).or_else(anywhere)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fmt, ops::Range, sync::Arc};
 
+use flotilla_cluster::Split;
+
 use super::Demand;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +48,7 @@ pub struct Model {
 /// The shape of one replica.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
-    pub tp: u32,
+    pub split: Split,
     /// The layers of each stage.
     pub stages: Vec<Range<usize>>,
 }
@@ -164,6 +166,11 @@ impl Model {
 }
 
 impl Layout {
+    /// The workers of each stage.
+    pub fn width(&self) -> usize {
+        self.split.width()
+    }
+
     pub fn pp(&self) -> u32 {
         self.stages.len() as u32
     }

@@ -3,7 +3,7 @@
 use flotilla_cluster::FailureKind;
 use flotilla_proto::internal::{Fault, FaultKind};
 
-/// A worker's position in its replica: stage by stage, then by tensor rank.
+/// A worker's position in its replica: stage by stage, then by attention group and tensor rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rank(pub usize);
 

@@ -2,14 +2,19 @@
 
 use std::time::Duration;
 
-use flotilla_cluster::{Assignment, FailureKind, LoadFormat};
+use flotilla_cluster::{Assignment, FailureKind, LayerExperts, LoadFormat};
 use flotilla_proto::internal::{Allocate, BUILD, Join, Load, Loaded, PAGE_TOKENS, Placement, command, report};
 
 use super::{
     breakdown::{Breakdown, Rank},
     links::{Heard, Links},
 };
-use crate::{scheduler, ticks::TICK};
+use crate::{
+    experts::{self, Desk},
+    scheduler,
+    service::Station,
+    ticks::TICK,
+};
 
 /// Loading may read hundreds of gigabytes from a slow disk; the other rounds compile kernels and warm up.
 const LOAD_DEADLINE: Duration = Duration::from_secs(3600);
@@ -27,15 +32,16 @@ struct Round {
 
 pub async fn form(
     links: &mut Links,
-    assignment: &Assignment,
+    Station { assignment, experts, .. }: &Station,
     step_deadline: Duration,
 ) -> Result<scheduler::Config, Breakdown> {
     let options = &assignment.model.options;
-    let width = assignment.tp as usize;
+    let (width, tp) = (assignment.split().width(), assignment.tp as usize);
+    let placement = experts.as_ref().filter(|desk| desk.layout.ep > 1).map(Desk::begin_epoch).unwrap_or_default();
     let deadline = step_deadline.saturating_mul(JOIN_STEPS).clamp(SHORTEST_DEADLINE, JOIN_DEADLINE);
 
     for rank in links.ranks() {
-        links.send(rank, command::Kind::Load(load(assignment, rank)));
+        links.send(rank, command::Kind::Load(load(assignment, rank, &placement)));
     }
     let round = Round { task: "load its weights", deadline };
     let tickets: Vec<Loaded> = gather(links, round, |report| match report {
@@ -46,8 +52,10 @@ pub async fn form(
 
     for rank @ Rank(index) in links.ranks() {
         let upstream = index.checked_sub(width).map(|upstream| tickets[upstream].downstream_ticket.clone());
-        let tensor_ticket = tickets[index - index % width].tensor_ticket.clone();
-        links.send(rank, command::Kind::Join(Join { tensor_ticket, upstream_ticket: upstream.unwrap_or_default() }));
+        let tensor_ticket = tickets[index - index % tp].tensor_ticket.clone();
+        let exchange_ticket = tickets[index - index % width + index % tp].exchange_ticket.clone();
+        let join = Join { tensor_ticket, upstream_ticket: upstream.unwrap_or_default(), exchange_ticket };
+        links.send(rank, command::Kind::Join(join));
     }
     let round = Round { task: "join the other ranks", deadline };
     let capacities = gather(links, round, |report| match report {
@@ -83,9 +91,11 @@ pub async fn form(
     })
 }
 
-fn load(assignment: &Assignment, Rank(index): Rank) -> Load {
+fn load(assignment: &Assignment, Rank(index): Rank, placement: &[LayerExperts]) -> Load {
     let spec = &assignment.model;
-    let stage = index / assignment.tp as usize;
+    let split = assignment.split();
+    let stage = index / split.width();
+    let own_layers = placement.iter().filter(|it| assignment.stages[stage].contains(&it.layer));
     Load {
         build: BUILD.to_owned(),
         model: spec.source.clone(),
@@ -99,11 +109,16 @@ fn load(assignment: &Assignment, Rank(index): Rank) -> Load {
             tensor_ranks: assignment.tp,
             first_layer: assignment.stages[stage].start as u32,
             end_layer: assignment.stages[stage].end as u32,
+            attention_group: (index % split.width()) as u32 / split.tp,
+            attention_groups: split.attention_groups,
+            expert_ranks: split.ep,
         }),
         max_model_len: assignment.max_model_len,
         max_sequences: spec.options.max_num_seqs,
         max_step_tokens: assignment.max_step_tokens,
         memory_utilization: spec.options.gpu_memory_utilization,
+        redundant_experts: spec.options.redundant_experts,
+        experts: own_layers.map(experts::to_wire).collect(),
     }
 }
 

@@ -80,7 +80,7 @@ impl Links {
 
     /// The ranks that have finished the fewest steps, in the first stage that has any: later stages wait for it.
     pub fn slowest(&self) -> Vec<Rank> {
-        let width = self.station.assignment.tp as usize;
+        let width = self.station.assignment.split().width();
         let place = |rank: &Rank| (self.links[rank.0].heartbeat.last_finished_step, rank.0 / width);
         let last = self.ranks().map(|rank| place(&rank)).min();
         self.ranks().filter(|rank| Some(place(rank)) == last).collect()
@@ -111,7 +111,7 @@ impl Links {
     }
 
     fn note(&mut self, rank: Rank, report: Report) -> Result<Option<report::Kind>, Breakdown> {
-        let (width, ranks) = (self.station.assignment.tp as usize, self.links.len());
+        let (width, ranks) = (self.station.assignment.split().width(), self.links.len());
         let link = &mut self.links[rank.0];
         (link.silent_for, link.has_spoken) = (Duration::ZERO, true);
         let is_current = report.epoch == Some(self.epoch);
@@ -130,6 +130,10 @@ impl Links {
             }
             Some(report::Kind::Heartbeat(heartbeat)) if is_current => {
                 link.heartbeat = heartbeat;
+                Ok(None)
+            }
+            Some(report::Kind::ExpertUse(counted)) if is_current => {
+                self.station.experts.iter().for_each(|desk| desk.count(rank.0, &counted));
                 Ok(None)
             }
             kind => Ok(kind.filter(|_| is_current && self.symptom.is_none())),

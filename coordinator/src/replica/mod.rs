@@ -3,6 +3,7 @@
 mod breakdown;
 mod formation;
 mod links;
+mod moves;
 mod steps;
 
 use std::{sync::Arc, time::Duration};
@@ -16,7 +17,7 @@ use tokio::{
 
 use crate::{
     metrics::ReplicaMetrics,
-    scheduler::{self, Scheduler},
+    scheduler::{self, Groups},
     service::{Limits, Port, Session, Station},
     ticks::back_off,
 };
@@ -61,15 +62,16 @@ impl Replica {
 
     async fn form(&self, epoch: Epoch) -> Result<(Links, scheduler::Config), Breakdown> {
         let mut links = Links::open(epoch.into(), self.station.clone())?;
-        let config = formation::form(&mut links, &self.station.assignment, self.step_deadline()).await?;
+        let config = formation::form(&mut links, &self.station, self.step_deadline()).await?;
         Ok((links, config))
     }
 
     async fn serve(&mut self, epoch: Epoch, mut links: Links, config: scheduler::Config, streak: &mut u32) -> Failure {
         let (began, deadline) = (Instant::now(), self.step_deadline());
         let mut port = self.open_session(epoch, config.pages);
-        let mut scheduler = Scheduler::new(config);
-        let Err(breakdown) = steps::run(&mut scheduler, &mut links, &mut port, &mut self.metrics, deadline).await;
+        let mut scheduler = Groups::new(&config, self.station.assignment.split().attention_groups as usize);
+        let Err(breakdown) =
+            steps::run(&mut scheduler, &mut links, &mut port, &mut self.metrics, &self.station, deadline).await;
         drop(links);
         let stuck_for = if breakdown.kind == FailureKind::Stuck { deadline } else { Duration::ZERO };
         if began.elapsed().saturating_sub(stuck_for) >= STABLE_AFTER {
@@ -90,12 +92,14 @@ impl Replica {
             tracing::warn!("the KV pool limits the context to {context_length} tokens, of the model's {max_model_len}");
         }
         tracing::info!(%replica, %epoch, kv_tokens = pool_tokens, context_length, "the replica is serving");
-        self.metrics.epoch_began(pages);
+        let groups = self.station.assignment.split().attention_groups;
+        self.metrics.epoch_began(pages.saturating_mul(groups));
         let limits = Limits {
             commit: model.commit.clone().unwrap_or_default(),
             vocabulary: *vocabulary,
             context_length: context_length as usize,
-            sequences: model.options.max_num_seqs as usize + model.options.max_waiting_requests as usize,
+            sequences: model.options.max_num_seqs as usize * groups as usize
+                + model.options.max_waiting_requests as usize,
         };
         let (session, port) = Session::open(limits, model.options.prefix_caching, &self.service_runtime);
         self.station.serve(session);

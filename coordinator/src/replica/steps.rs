@@ -8,32 +8,36 @@ use flotilla_proto::internal::{command, report};
 use super::{
     breakdown::Breakdown,
     links::{Heard, Links},
+    moves::Moves,
 };
 use crate::{
     metrics::ReplicaMetrics,
-    scheduler::Scheduler,
-    service::{Event, Port},
+    scheduler::Groups,
+    service::{Event, Port, Station},
     ticks::TICK,
 };
 
 /// Runs until a worker fails, or a step takes longer than `deadline`.
 pub async fn run(
-    scheduler: &mut Scheduler,
+    scheduler: &mut Groups,
     links: &mut Links,
     port: &mut Port,
     metrics: &mut ReplicaMetrics,
+    station: &Station,
     deadline: Duration,
 ) -> Result<Infallible, Breakdown> {
     let mut waited = Duration::ZERO;
+    let mut moves = Moves::new(station, deadline);
     loop {
         let mut outputs = Vec::new();
         tokio::select! {
-            heard = links.next() => match (heard?, scheduler.awaited_step()) {
+            heard = links.next() => match (moves.follow(heard?, links)?, scheduler.awaited_step()) {
                 (Heard::Report(rank, report::Kind::StepDone(done)), _) => {
                     waited = Duration::ZERO;
                     let absorbed = scheduler.absorb(done);
                     outputs = absorbed.map_err(|error| Breakdown::new(FailureKind::Crash, rank, error.to_string()))?;
                 }
+                (Heard::Report(_, report::Kind::ExpertsPrepared(_)), _) => {}
                 (Heard::Report(rank, _), _) => {
                     return Err(Breakdown::new(FailureKind::Crash, rank, "it answered out of turn"));
                 }
@@ -59,7 +63,7 @@ pub async fn run(
     }
 }
 
-fn apply(scheduler: &mut Scheduler, event: Event) {
+fn apply(scheduler: &mut Groups, event: Event) {
     match event {
         Event::Submit(id, sequence) => scheduler.submit(id, *sequence),
         Event::Cancel(id) => scheduler.cancel(id),

@@ -8,6 +8,10 @@ const STRIKES_TO_RUN_ALONE: u32 = 2;
 /// A resume begins where the last fault came, so a sequence that gets this far past it was a bystander.
 const TOKENS_TO_BE_CLEARED: u32 = 16;
 
+pub fn is_suspect(strikes: u32) -> bool {
+    strikes >= STRIKES_TO_RUN_ALONE
+}
+
 /// Who was in the steps in flight when a worker faulted.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Blame {
@@ -25,7 +29,7 @@ pub struct Isolation {
 
 impl Isolation {
     pub fn consider(&mut self, id: SequenceId, strikes: u32) {
-        if strikes >= STRIKES_TO_RUN_ALONE {
+        if is_suspect(strikes) {
             self.suspects.insert(id, 0);
         }
     }

@@ -1,6 +1,7 @@
 //! Decides what each step of a replica runs. It is synchronous and does no I/O.
 
 mod decodes;
+mod groups;
 mod isolation;
 mod prompts;
 mod results;
@@ -16,6 +17,7 @@ use std::{
 use flotilla_proto::internal::{Batch, Step};
 
 use crate::cache::PagePool;
+pub use groups::Groups;
 pub use isolation::Blame;
 use isolation::Isolation;
 pub use results::Output;
@@ -72,7 +74,8 @@ struct Run {
     samples: bool,
 }
 
-pub struct Scheduler {
+/// The scheduler of one attention group.
+struct Scheduler {
     config: Config,
     pool: PagePool,
     free_slots: Vec<Slot>,
@@ -117,21 +120,7 @@ impl Scheduler {
         self.vacate(id);
     }
 
-    /// The next step to send, if there is room for one and something to run.
-    pub fn next_step(&mut self) -> Option<Step> {
-        if !self.isolation.is_active() {
-            return (self.in_flight.len() < self.config.steps_in_flight()).then(|| self.plan_step())?;
-        }
-        // With one step in flight, a fault can only be that step's.
-        if !self.in_flight.is_empty() {
-            return None;
-        }
-        (0..2).find_map(|_| {
-            self.isolation.pass_turn();
-            self.plan_step()
-        })
-    }
-
+    /// This group's part of the next step, if it has something to run.
     fn plan_step(&mut self) -> Option<Step> {
         let mut chunks = self.plan_decodes();
         chunks.extend(self.plan_prompts(self.config.max_step_tokens - chunks.len()));

@@ -52,8 +52,9 @@ impl Service {
         self.changes.send_replace(());
     }
 
-    fn pulse(&self) -> Pulse {
-        Pulse { instance: self.instance, replicas: self.stations().iter().map(|station| station.pulse()).collect() }
+    fn pulse(&self, expert_counts: bool) -> Pulse {
+        let replicas = self.stations().iter().map(|station| station.pulse(expert_counts)).collect();
+        Pulse { instance: self.instance, replicas }
     }
 }
 
@@ -70,12 +71,13 @@ impl coordinator_server::Coordinator for Service {
         session.ok_or_else(refusal)?.submit(request).map(Response::new)
     }
 
-    async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+    async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+        let WatchRequest { expert_counts } = request.into_inner();
         let mut changes = self.changes.subscribe();
         changes.mark_changed();
-        let pulses = stream::unfold((self.clone(), changes), async |(service, mut changes)| {
+        let pulses = stream::unfold((self.clone(), changes), move |(service, mut changes)| async move {
             let _ = timeout(PULSE_INTERVAL, changes.changed()).await;
-            Some((Ok(service.pulse()), (service, changes)))
+            Some((Ok(service.pulse(expert_counts)), (service, changes)))
         });
         Ok(Response::new(pulses.boxed()))
     }

@@ -7,11 +7,12 @@ use flotilla_proto::internal::{Accepts, GenerateRequest, Heartbeat, ReplicaPulse
 use tokio::sync::watch;
 
 use super::Session;
-use crate::lock;
+use crate::{experts::Desk, lock};
 
 /// One replica under one revision of its assignment.
 pub struct Station {
     pub assignment: Assignment,
+    pub experts: Option<Desk>,
     state: Mutex<State>,
     changes: watch::Sender<()>,
 }
@@ -40,7 +41,7 @@ impl Station {
             ..ReplicaRecord::default()
         };
         let state = Mutex::new(State { record, session: None, ranks: Vec::new(), takes_new_work: true });
-        Self { assignment, state, changes }
+        Self { experts: Desk::new(&assignment), assignment, state, changes }
     }
 
     pub fn begin_epoch(&self) -> Epoch {
@@ -115,7 +116,8 @@ impl Station {
         record
     }
 
-    pub fn pulse(&self) -> ReplicaPulse {
+    pub fn pulse(&self, expert_counts: bool) -> ReplicaPulse {
+        let experts = self.experts.as_ref().map(|desk| desk.pulse(expert_counts));
         let State { record, session, ranks, takes_new_work } = &*lock(&self.state);
         let accepts = match session {
             None => Accepts::Nothing,
@@ -133,7 +135,13 @@ impl Station {
             context_length: record.context_length,
             sequences: session.as_ref().map_or(0, |session| count(session.sequences())),
             capacity: session.as_ref().map_or(0, |session| count(session.limits().sequences)),
-            max_running: self.assignment.model.options.max_num_seqs,
+            max_running: self
+                .assignment
+                .model
+                .options
+                .max_num_seqs
+                .saturating_mul(self.assignment.split().attention_groups),
+            experts,
             ranks: ranks.clone(),
         }
     }

@@ -56,8 +56,13 @@ impl Rig {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (id, address) =
             (format!("coordinator-{}", self.coordinators.len()), listener.local_addr().unwrap().to_string());
-        let options =
-            Options { id: id.clone(), address, arrival_wait: Duration::ZERO, step_timeout: self.step_timeout };
+        let options = Options {
+            id: id.clone(),
+            address,
+            arrival_wait: Duration::ZERO,
+            step_timeout: self.step_timeout,
+            ..Options::default()
+        };
         let coordinator = Coordinator::new(self.cluster.clone(), options, &monitoring::Metrics::default());
         let shutdown = CancellationToken::new();
         tokio::spawn(rpc::serve_coordinator(listener, coordinator.service()));
@@ -167,7 +172,7 @@ async fn a_cordoned_replica_takes_only_resumes_and_its_pulse_says_so() {
     let replica = rig.replica(|replica| replica.state == ReplicaState::Draining).await;
     assert_eq!(open(&replica, request(vec![1], 1)).await.unwrap_err().code(), Code::Unavailable);
     assert_answers(&replica, true).await;
-    let pulses = rpc::coordinator_client(&replica.coordinator).unwrap().watch(WatchRequest {}).await;
+    let pulses = rpc::coordinator_client(&replica.coordinator).unwrap().watch(WatchRequest::default()).await;
     let pulse = pulses.unwrap().into_inner().message().await.unwrap().unwrap();
     assert_eq!((pulse.replicas[0].accepts(), pulse.replicas[0].sequences), (Accepts::Resumes, 0));
     rig.cluster.delete::<Cordon>("replica-0").await.unwrap();

@@ -83,7 +83,11 @@ impl FakeWorker {
                 (_, Some(command::Kind::Load(load))) => {
                     place = load.placement.unwrap();
                     let ticket = |kind: u8| vec![kind, place.stage as u8, place.tensor_rank as u8];
-                    report::Kind::Loaded(Loaded { tensor_ticket: ticket(b't'), downstream_ticket: ticket(b'd') })
+                    report::Kind::Loaded(Loaded {
+                        tensor_ticket: ticket(b't'),
+                        downstream_ticket: ticket(b'd'),
+                        ..Loaded::default()
+                    })
                 }
                 (_, Some(command::Kind::Join(join))) => {
                     script.joins.push(join);
@@ -96,7 +100,8 @@ impl FakeWorker {
                 (_, Some(command::Kind::Step(_))) if place.stage + 1 < place.stages || place.tensor_rank > 0 => {
                     continue;
                 }
-                (_, Some(command::Kind::Step(step))) => report::Kind::StepDone(model.as_mut().unwrap().run(&step)),
+                (_, Some(command::Kind::Step(step))) => report::Kind::StepDone(model.as_mut().unwrap().run(&step, 0)),
+                (_, Some(command::Kind::PrepareExperts(_) | command::Kind::SwitchExperts(_))) => fault("it is dense"),
             };
             let _ = reports.send(Report { epoch, kind: Some(kind) });
         }

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use tokio::process::Child;
 
 use crate::process::supervised;
-use crate::{Api, Process, eventually};
+use crate::{Api, Process, eventually, run};
 
 pub struct Etcd {
     pub url: String,
@@ -47,6 +47,11 @@ impl Etcd {
             api.answers("/health").await
         })
         .await;
+    }
+
+    /// Runs `etcdctl` against it, as an operator might.
+    pub async fn control(&self, arguments: &[&str]) -> String {
+        run(supervised("etcdctl").args(["--endpoints", &self.url]).args(arguments), "").await.success()
     }
 
     pub fn process(&self) -> Process {

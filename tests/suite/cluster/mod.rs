@@ -2,7 +2,9 @@
 
 mod chaos;
 mod elasticity;
+mod experts;
 mod faults;
+mod granite;
 mod models;
 mod operating;
 mod partitions;

@@ -61,14 +61,19 @@ fn branches(replicas: &[&Replica], model_commit: Option<&str>, report: &Report) 
     let mut lines = Vec::new();
     for (index, replica) in replicas.iter().enumerate() {
         let (fork, trunk) = if index + 1 == replicas.len() { ("└─", "  ") } else { ("├─", "│ ") };
-        let Replica { id, state, tp, pp, epoch, coordinator, .. } = replica;
-        let mut title = format!("{fork} {id}  {state}  tp {tp} × pp {pp}  epoch {epoch}  on {coordinator}");
+        let Replica { id, state, tp, pp, ep, attention_groups, epoch, coordinator, .. } = replica;
+        let groups =
+            if *attention_groups > 1 { format!("{attention_groups} attention groups × ") } else { String::new() };
+        let experts = if *ep > 1 { format!(", ep {ep}") } else { String::new() };
+        let mut title =
+            format!("{fork} {id}  {state}  {groups}tp {tp} × pp {pp}{experts}  epoch {epoch}  on {coordinator}");
         title.extend(replica.sequences.map(|count| format!("  {}", counted(count as usize, "sequence"))));
         let other_commit = replica.commit.as_deref().filter(|&commit| Some(commit) != model_commit);
         title.extend(other_commit.map(|commit| format!("  at {}", short(commit))));
         title.extend(replica.cordoned.then_some("  cordoned"));
         lines.push(title);
         let mut details = table::lines(replica.ranks.iter().map(|rank| rank_row(rank, replica, report)));
+        details.extend(replica.experts.iter().map(|experts| experts.text(*ep)));
         details.extend(Some(&replica.reason).filter(|it| !it.is_empty()).map(|it| format!("last formed: {it}")));
         details.extend(replica.error.iter().map(|error| format!("failed: {error}")));
         lines.extend(details.iter().map(|detail| format!("{trunk}   {detail}")));
@@ -82,7 +87,7 @@ fn rank_row(rank: &Rank, replica: &Replica, report: &Report) -> Vec<String> {
         0 => (bar(first, end, layers), format!("layers {first}-{}", end.saturating_sub(1))),
         _ => Default::default(),
     };
-    let joint = match (rank.rank == 0, rank.rank + 1 == replica.tp as usize) {
+    let joint = match (rank.rank == 0, rank.rank + 1 == replica.tp as usize * replica.attention_groups as usize) {
         (true, true) => '─',
         (true, false) => '┬',
         (false, false) => '├',

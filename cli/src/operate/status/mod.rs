@@ -1,6 +1,7 @@
 //! `flotilla status`, and `flotilla model list`.
 
 mod drawing;
+mod experts;
 mod report;
 #[cfg(test)]
 mod tests;

@@ -4,6 +4,8 @@ use flotilla_cluster::{Assignment, Epoch, ModelOptions, ModelSpec, ModelState, R
 use flotilla_proto::internal::{Accepts, Heartbeat, Phase, Pulse};
 use serde::Serialize;
 
+use super::experts::Experts;
+
 #[derive(Serialize)]
 pub struct Report {
     pub cluster: String,
@@ -67,6 +69,10 @@ pub struct Replica {
     pub epoch: Epoch,
     pub tp: u32,
     pub pp: u32,
+    pub ep: u32,
+    pub attention_groups: u32,
+    /// `None` for a dense model.
+    pub experts: Option<Experts>,
     pub coordinator: String,
     pub context_length: Option<u32>,
     pub sequences: Option<u32>,
@@ -82,7 +88,10 @@ pub struct Replica {
 pub struct Rank {
     pub worker: String,
     pub stage: usize,
+    /// Within its stage.
     pub rank: usize,
+    pub attention_group: usize,
+    pub expert_rank: usize,
     /// The first, and one past the last.
     pub layers: [usize; 2],
     pub phase: &'static str,
@@ -172,7 +181,8 @@ fn replica(assignment: &Assignment, view: &View, pulses: &[Pulse]) -> Replica {
     });
     let has_coordinator =
         pulse.is_some() || view.coordinators.values().any(|it| it.is_same_process(&assignment.coordinator));
-    let width = assignment.tp.max(1) as usize;
+    let split = assignment.split();
+    let width = split.width().max(1);
     let ranks = assignment.workers.iter().enumerate().map(|(index, worker)| {
         let heartbeat = pulse.and_then(|pulse| pulse.ranks.get(index));
         let layers = assignment.stages.get(index / width).cloned().unwrap_or_default();
@@ -184,6 +194,8 @@ fn replica(assignment: &Assignment, view: &View, pulses: &[Pulse]) -> Replica {
             worker: worker.id.clone(),
             stage: index / width,
             rank: index % width,
+            attention_group: index % width / split.tp.max(1) as usize,
+            expert_rank: index % width / split.slices(),
             layers: [layers.start, layers.end],
             // A worker that has lost only its lease goes on serving.
             phase: if present || pulse.is_some_and(|it| it.accepts() != Accepts::Nothing) { heard } else { "lost" },
@@ -209,6 +221,9 @@ fn replica(assignment: &Assignment, view: &View, pulses: &[Pulse]) -> Replica {
         epoch: record.map_or(Epoch { revision: assignment.revision, attempt: 0 }, |record| record.epoch),
         tp: assignment.tp,
         pp: assignment.pp(),
+        ep: split.ep,
+        attention_groups: split.attention_groups,
+        experts: Experts::new(assignment, view, pulse),
         coordinator: assignment.coordinator.id.clone(),
         context_length: record.map(|record| record.context_length).filter(|&length| length > 0),
         sequences: pulse.map(|pulse| pulse.sequences),

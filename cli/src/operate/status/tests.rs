@@ -102,7 +102,7 @@ fn the_json_has_the_promised_fields() {
     );
     let rank = json!({
         "worker": "w3", "stage": 1, "rank": 1, "layers": [24, 32], "phase": "serving", "last_step": 812,
-        "done_bytes": null, "total_bytes": null
+        "done_bytes": null, "total_bytes": null, "attention_group": 0, "expert_rank": 0
     });
     assert_eq!(replica["ranks"][3], rank);
     assert_eq!(

@@ -33,6 +33,8 @@ async fn records_of_format_v1_are_read_and_written_back_with_nothing_lost() {
         "coordinators": view.coordinators,
         "assignments": view.assignments,
         "replicas": view.replicas,
+        "expert-placements": view.expert_placements,
+        "proven-placements": view.proven_placements,
         "cordons": view.cordons,
         "restarts": view.restarts,
     });

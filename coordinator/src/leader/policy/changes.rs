@@ -166,7 +166,7 @@ fn replica(round: &Round<'_>, assignment: &Assignment, target: Option<&Target>) 
         id: assignment.id.clone(),
         model: assignment.model.name.clone(),
         placement: Placement {
-            layout: Layout { tp: assignment.tp, stages: assignment.stages.clone() },
+            layout: Layout { split: assignment.split(), stages: assignment.stages.clone() },
             workers: assignment.workers.iter().map(|worker| worker.id.clone()).collect(),
         },
         phase: match round.serves(assignment) {
@@ -182,9 +182,10 @@ fn draft(target: &Target, layout: Layout, workers: Vec<WorkerRecord>) -> Assignm
     Assignment {
         model: target.spec.clone(),
         max_model_len: target.demand.max_model_len(),
-        max_step_tokens: target.demand.max_step_tokens(workers.first().map_or(Hardware::Cpu, hardware)),
+        max_step_tokens: target.demand.max_step_tokens(workers.first().map_or(Hardware::Cpu, hardware), layout.split),
         vocabulary: target.demand.vocabulary(),
-        tp: layout.tp,
+        tp: layout.split.tp,
+        experts: target.demand.expert_layout(layout.split),
         stages: layout.stages,
         workers,
         ..Assignment::default()

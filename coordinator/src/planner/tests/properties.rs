@@ -3,13 +3,14 @@
 use flotilla_cluster::ModelOptions;
 use proptest::{collection::vec, option, prelude::*, sample::select};
 
-use super::{GIB, cases::pinning, llama, world::World};
+use super::{GIB, cases::pinning, deepseek, llama, mixtral, world::World};
 use crate::planner::*;
 
 #[derive(Clone, Debug)]
 enum Event {
     AddWorkers { host: u8, count: usize, gibibytes: u64, cap: Option<u64>, speed: f32, kind: u8 },
     AddModel { layers: usize, heads: usize, options: ModelOptions, least: u32, more: Option<u32> },
+    AddExperts { layers: usize, is_latent: bool, options: ModelOptions, least: u32 },
     Kill(usize),
     Cordon(usize),
     Cut(usize, usize),
@@ -24,7 +25,13 @@ fn event() -> impl Strategy<Value = Event> {
     let workers = (0..5_u8, 1..6_usize, memory, select(vec![1.0, 2.5]), 0..10_u8);
     let pins = (option::weighted(0.2, 1..5_u32), option::weighted(0.2, 1..4_u32));
     let model = (3..24_usize, select(vec![8, 24, 64]), pins, 0..3_u32, option::of(0..3_u32));
+    let splits = [(None, None, false), (None, None, true), (None, Some(3), false), (Some(2), Some(4), true)];
+    let experts = (4..12_usize, any::<bool>(), prop_oneof![Just(splits[0]), select(splits.to_vec())], 0..3_u32);
     prop_oneof![
+        2 => experts.prop_map(|(layers, is_latent, (tp, ep, dp_attention), least)| {
+            let options = ModelOptions { tp, ep, dp_attention, ..ModelOptions::default() };
+            Event::AddExperts { layers, is_latent, options, least }
+        }),
         5 => workers.prop_map(|(host, count, (gibibytes, cap), speed, kind)| {
             Event::AddWorkers { host, count, gibibytes, cap, speed, kind }
         }),
@@ -59,6 +66,10 @@ fn happen(world: &mut World, number: usize, event: Event) {
         Event::AddModel { layers, heads, options, least, more } => {
             let model = world.add_model(&format!("m{number}"), llama(layers, heads), &options);
             (model.least_replicas, model.most_replicas) = (least, more.map(|more| least + more));
+        }
+        Event::AddExperts { layers, is_latent, options, least } => {
+            let model = if is_latent { deepseek(layers, 64) } else { mixtral(2 * layers, 8, 14_336) };
+            world.add_model(&format!("m{number}"), model, &options).least_replicas = least;
         }
         Event::Kill(index) if workers > 0 => drop(world.workers.remove(index % workers)),
         Event::Cordon(index) if workers > 0 => world.workers[index % workers].leaving ^= true,
@@ -121,7 +132,7 @@ proptest! {
         let old = &before.replicas.iter().find(|old| old.id == *replica).unwrap().placement;
         // A pinned tensor group that had to span hosts may take the chance to gather on one.
         let host = |id: &String| &before.workers.iter().find(|worker| worker.id == *id).unwrap().host;
-        if old.workers.chunks(old.layout.tp as usize).all(|group| group.iter().all(|id| host(id) == host(&group[0]))) {
+        if old.workers.chunks(old.layout.split.tp as usize).all(|group| group.iter().all(|id| host(id) == host(&group[0]))) {
             prop_assert_eq!(old.workers.iter().zip(workers).filter(|(old, new)| old != new).count(), 1);
         }
     }

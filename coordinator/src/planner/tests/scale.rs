@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use flotilla_cluster::ModelOptions;
 
-use super::{llama, world::World};
+use super::{deepseek, llama, mixtral, world::World};
 
 /// Each kind of host: its GPUs, their GiB and their speed.
 const HOSTS: [(usize, u64, f32); 5] = [(8, 80, 3.3), (8, 141, 4.8), (4, 48, 0.9), (4, 40, 1.5), (1, 24, 0.3)];
@@ -18,7 +18,12 @@ fn add_host(world: &mut World, number: usize) {
 
 fn add_model(world: &mut World, number: usize) {
     let (layers, heads) = SHAPES[number % SHAPES.len()];
-    let model = world.add_model(&format!("model{number}"), llama(layers, heads), &ModelOptions::default());
+    let architecture = match number % 8 {
+        3 => mixtral(layers, 8, 14_336),
+        7 => deepseek(61, 128),
+        _ => llama(layers, heads),
+    };
+    let model = world.add_model(&format!("model{number}"), architecture, &ModelOptions::default());
     model.least_replicas = 1 + number as u32 % 2;
     model.most_replicas = number.is_multiple_of(7).then_some(10);
 }

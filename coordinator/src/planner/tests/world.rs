@@ -6,7 +6,7 @@ use std::{
 };
 
 use flotilla_cluster::ModelOptions;
-use flotilla_models::{Architecture, Dtype, Shard, TensorRank};
+use flotilla_models::{Architecture, Dtype, Shard};
 
 use super::GIB;
 use crate::planner::*;
@@ -58,7 +58,7 @@ impl World {
     /// Such as `["a0 a1 | b0 b1"]` for one replica of two stages.
     pub fn drawing(&self, model: &str) -> Vec<String> {
         let draw = |Placement { layout, workers }: &Placement| {
-            workers.chunks(layout.tp as usize).map(|stage| stage.join(" ")).collect::<Vec<_>>().join(" | ")
+            workers.chunks(layout.width()).map(|stage| stage.join(" ")).collect::<Vec<_>>().join(" | ")
         };
         let mut drawings: Vec<_> = self.of(model).map(|replica| draw(&replica.placement)).collect();
         drawings.sort();
@@ -131,19 +131,24 @@ impl World {
         let model = self.models.iter().find(|model| model.name == replica.model).unwrap();
         assert!(layout.stages.iter().all(|layers| !layers.is_empty()), "{replica:?}");
         assert!(layout.stages.iter().cloned().flatten().eq(0..architecture.layers.len()), "{replica:?}");
-        assert_eq!(workers.len(), (layout.tp * layout.pp()) as usize);
-        assert!(model.demand.tp.is_none_or(|tp| tp == layout.tp) && model.demand.pp.is_none_or(|pp| pp == layout.pp()));
+        assert_eq!(workers.len(), layout.width() * layout.stages.len());
+        assert!(
+            model.demand.split.is_none_or(|split| split == layout.split)
+                && model.demand.pp.is_none_or(|pp| pp == layout.pp())
+        );
 
         let find = |id: &String| self.workers.iter().find(|worker| worker.id == *id).unwrap();
-        let (members, tp) = (workers.iter().map(find).collect::<Vec<_>>(), layout.tp as usize);
+        let (members, tp) = (workers.iter().map(find).collect::<Vec<_>>(), layout.split.tp as usize);
+        let stage = splits::stage_layout(layout.split, model.demand.options.redundant_experts).unwrap();
+        architecture.check_layout(stage).unwrap();
         for (rank, worker) in members.iter().enumerate() {
             assert!(!worker.leaving && worker.pool == model.pool, "{worker:?} in {replica:?}");
             assert_eq!((worker.hardware, &worker.build), (members[0].hardware, &members[0].build));
-            assert!(worker.host == members[rank - rank % tp].host || model.demand.tp.is_some(), "{replica:?}");
+            assert!(worker.host == members[rank - rank % tp].host || model.demand.split.is_some(), "{replica:?}");
             assert!(worker.apart_from.iter().all(|id| *id == worker.id || !workers.contains(id)), "{replica:?}");
 
-            let tensor = TensorRank::new(rank % tp, tp).unwrap();
-            let shard = Shard { layers: layout.stages[rank / tp].clone(), tensor };
+            let layers = layout.stages[rank / stage.width()].clone();
+            let shard = Shard { layers, rank: stage.rank(rank % stage.width()).unwrap() };
             let dtype = if worker.hardware == Hardware::Cpu { Dtype::F32 } else { Dtype::Bf16 };
             let bytes = architecture.weight_bytes(&shard, dtype) + 16 * architecture.kv_bytes_per_token(&shard, dtype);
             let limit = worker.memory_cap.unwrap_or(u64::MAX).min(worker.memory / 10 * 9 + 9);

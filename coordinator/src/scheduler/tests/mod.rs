@@ -1,6 +1,7 @@
 //! Drives the real scheduler against a toy worker.
 
 mod cases;
+mod groups;
 mod pipeline;
 mod properties;
 mod resumes;
@@ -10,7 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use flotilla_proto::internal::{Finish, GenerateRequest, GenerateUpdate, Sampling, Step, StepDone};
 
-use super::{Config, Scheduler, Sequence, SequenceId};
+use super::{Config, Groups, Scheduler, Sequence, SequenceId};
 pub use worker::ModelWorker;
 
 pub fn config(stages: usize, pages: u32, max_step_tokens: usize) -> Config {
@@ -59,8 +60,9 @@ struct Client {
 }
 
 struct World {
-    scheduler: Scheduler,
-    worker: ModelWorker,
+    scheduler: Groups,
+    /// One for each attention group.
+    workers: Vec<ModelWorker>,
     prefix_caching: bool,
     sent: Vec<Step>,
     in_flight: VecDeque<StepDone>,
@@ -69,9 +71,13 @@ struct World {
 
 impl World {
     fn new(config: Config) -> Self {
+        Self::with_groups(config, 1)
+    }
+
+    fn with_groups(config: Config, groups: usize) -> Self {
         Self {
-            worker: ModelWorker::new(config.clone()),
-            scheduler: Scheduler::new(config),
+            workers: (0..groups).map(|_| ModelWorker::new(config.clone())).collect(),
+            scheduler: Groups::new(&config, groups),
             prefix_caching: true,
             sent: Vec::new(),
             in_flight: VecDeque::new(),
@@ -95,12 +101,13 @@ impl World {
     /// Sends every step that the scheduler has.
     fn send(&mut self) {
         while let Some(step) = self.scheduler.next_step() {
-            self.in_flight.push_back(self.worker.run(&step));
+            assert_eq!(step.batches.len(), self.workers.len());
+            self.in_flight.extend(self.workers.iter_mut().enumerate().map(|(group, worker)| worker.run(&step, group)));
             self.sent.push(step);
         }
     }
 
-    /// Returns the oldest step's result, if there is one.
+    /// Returns one group's result of the oldest step, if there is one.
     fn receive(&mut self) -> bool {
         let Some(done) = self.in_flight.pop_front() else { return false };
         let number = done.number;
@@ -117,13 +124,14 @@ impl World {
 
     fn step(&mut self) -> bool {
         self.send();
-        self.receive()
+        (0..self.workers.len()).filter(|_| self.receive()).count() > 0
     }
 
     fn assert_consistent(&self) {
-        let Scheduler { pool, running, free_slots, config, .. } = &self.scheduler;
-        pool.assert_held(running.values().flat_map(|running| running.pages.iter().copied()));
-        assert_eq!(running.len() + free_slots.len(), config.max_sequences as usize);
+        for Scheduler { pool, running, free_slots, config, .. } in &self.scheduler.groups {
+            pool.assert_held(running.values().flat_map(|running| running.pages.iter().copied()));
+            assert_eq!(running.len() + free_slots.len(), config.max_sequences as usize);
+        }
     }
 
     /// Runs until there is nothing to do, and checks every answer.

@@ -67,7 +67,7 @@ fn fitted(mut request: GenerateRequest, pages: u32) -> GenerateRequest {
 }
 
 fn play(world: &mut World, event: Event) {
-    let pages = world.scheduler.config.pages;
+    let pages = world.scheduler.groups[0].config.pages;
     let pick = |index: prop::sample::Index| *world.clients.keys().nth(index.index(world.clients.len())).unwrap();
     match event {
         Event::Arrive(request) => drop(world.submit(fitted(*request, pages))),
@@ -88,33 +88,41 @@ fn play(world: &mut World, event: Event) {
     world.assert_consistent();
 }
 
-fn assert_every_request_ends_right(stages: impl Strategy<Value = usize>) {
+fn assert_every_request_ends_right(stages: impl Strategy<Value = usize>, groups: impl Strategy<Value = usize>) {
     let budget = prop_oneof![1..4_usize, Just(16), 4..200_usize];
-    let worlds = (stages, 1..20_u32, 1..10_u32, budget, prop::bool::weighted(0.85), vec(any_event(), 1..60));
+    let worlds = ((stages, groups), 1..20_u32, 1..10_u32, budget, prop::bool::weighted(0.85), vec(any_event(), 1..60));
     let (preemptions, cached_tokens) = (Cell::new(0), Cell::new(0));
-    let outcome = runner(400).run(&worlds, |(stages, pages, max_sequences, budget, prefix_caching, events)| {
-        let mut world =
-            World { prefix_caching, ..World::new(Config { max_sequences, ..config(stages, pages, budget) }) };
-        events.into_iter().for_each(|event| play(&mut world, event));
-        world.finish();
-        let stats = world.scheduler.stats();
-        assert!(prefix_caching || stats.cached_tokens == 0);
-        preemptions.set(preemptions.get() + stats.preemptions);
-        cached_tokens.set(cached_tokens.get() + stats.cached_tokens);
-        Ok(())
-    });
+    let outcome =
+        runner(400).run(&worlds, |((stages, groups), pages, max_sequences, budget, prefix_caching, events)| {
+            let mut world = World {
+                prefix_caching,
+                ..World::with_groups(Config { max_sequences, ..config(stages, pages, budget) }, groups)
+            };
+            events.into_iter().for_each(|event| play(&mut world, event));
+            world.finish();
+            let stats = world.scheduler.stats();
+            assert!(prefix_caching || stats.cached_tokens == 0);
+            preemptions.set(preemptions.get() + stats.preemptions);
+            cached_tokens.set(cached_tokens.get() + stats.cached_tokens);
+            Ok(())
+        });
     outcome.unwrap();
     assert!(preemptions.get() > 100 && cached_tokens.get() > 10_000, "too tame: {preemptions:?}, {cached_tokens:?}");
 }
 
 #[test]
 fn with_one_stage_every_request_ends_right_and_no_page_is_lost_or_shared_wrongly() {
-    assert_every_request_ends_right(Just(1));
+    assert_every_request_ends_right(Just(1), Just(1));
 }
 
 #[test]
 fn in_a_pipeline_every_request_ends_right_and_no_page_is_lost_or_shared_wrongly() {
-    assert_every_request_ends_right(2..5_usize);
+    assert_every_request_ends_right(2..5_usize, Just(1));
+}
+
+#[test]
+fn in_attention_groups_every_request_ends_right_and_no_page_is_lost_or_shared_wrongly() {
+    assert_every_request_ends_right(1..4_usize, 2..5_usize);
 }
 
 #[test]

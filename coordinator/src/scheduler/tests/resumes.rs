@@ -37,7 +37,8 @@ fn after_two_strikes_a_sequence_shares_no_step_while_the_others_go_on() {
             match world.scheduler.blame() {
                 Blame::Shared(ids) => assert!(ids.iter().all(|&id| id == bystander)),
                 Blame::Alone(id) => {
-                    let in_flight: Vec<_> = world.scheduler.in_flight.iter().flatten().map(|run| run.id).collect();
+                    let in_flight: Vec<_> =
+                        world.scheduler.groups[0].in_flight.iter().flatten().map(|run| run.id).collect();
                     assert!(suspects.contains(&id) && in_flight == [id]);
                 }
             }

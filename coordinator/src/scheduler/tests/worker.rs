@@ -46,11 +46,12 @@ impl ModelWorker {
         Self { kv: vec![0; config.pages as usize * PAGE_TOKENS], config, slots: HashMap::new(), steps: 0 }
     }
 
-    pub fn run(&mut self, step: &Step) -> StepDone {
+    pub fn run(&mut self, step: &Step, group: usize) -> StepDone {
         self.steps += 1;
         assert_eq!(step.number, self.steps);
-        let batch = &step.batches[0];
-        assert!((1..=self.config.max_step_tokens).contains(&(batch.run_counts.iter().sum::<u32>() as usize)));
+        let batch = &step.batches[group];
+        assert!(step.batches.iter().any(|batch| !batch.run_slots.is_empty()));
+        assert!(batch.run_counts.iter().sum::<u32>() as usize <= self.config.max_step_tokens);
         assert!(!batch.run_counts.contains(&0));
         assert_eq!(batch.run_slots.iter().collect::<HashSet<_>>().len(), batch.run_slots.len());
         if step.graph_size > 0 {
@@ -60,7 +61,7 @@ impl ModelWorker {
 
         // All reads come before any write: a page may be shared only from the step after the one that fills it.
         let states: Vec<_> = batch.run_slots.iter().map(|slot| self.read(*slot)).collect();
-        let mut done = StepDone { number: step.number, ..StepDone::default() };
+        let mut done = StepDone { number: step.number, attention_group: group as u32, ..StepDone::default() };
         for ((&slot, &count), state) in batch.run_slots.iter().zip(&batch.run_counts).zip(states) {
             self.compute(slot, count as usize, state, &mut done);
         }

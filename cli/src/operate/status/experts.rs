@@ -1,0 +1,47 @@
+//! What `status` says of a replica's experts. As JSON, its fields and their values are public.
+
+use flotilla_cluster::{Assignment, View};
+use flotilla_coordinator::experts::{imbalance, in_force};
+use flotilla_proto::internal::{LayerPulse, ReplicaPulse};
+use serde::Serialize;
+
+use crate::operate::experts::mean_imbalance;
+
+#[derive(Serialize)]
+pub struct Experts {
+    pub per_layer: u32,
+    pub redundant: u32,
+    pub pinned: bool,
+    /// The busiest rank's recent load over the mean, averaged over the layers.
+    pub imbalance: Option<f64>,
+    pub moving_layers: Option<u32>,
+    /// Why the last placement that was written did not take effect.
+    pub refused: Option<String>,
+}
+
+impl Experts {
+    pub fn new(assignment: &Assignment, view: &View, pulse: Option<&ReplicaPulse>) -> Option<Self> {
+        let layout = assignment.experts.as_ref().filter(|layout| layout.suits(assignment.split().width()))?;
+        let placement = assignment.placement_id().and_then(|id| in_force(view, &id, layout));
+        let pulse = pulse.and_then(|pulse| pulse.experts.as_ref());
+        let of_layer = |it: &LayerPulse| imbalance(&it.rank_tokens.iter().copied().map(f64::from).collect::<Vec<_>>());
+        Some(Self {
+            per_layer: layout.experts,
+            redundant: layout.redundant,
+            pinned: placement.is_some_and(|placement| placement.pinned),
+            imbalance: pulse.and_then(|pulse| mean_imbalance(pulse.layers.iter().map(of_layer))),
+            moving_layers: pulse.map(|pulse| pulse.moving_layers),
+            refused: placement.and_then(|placement| placement.refused.clone()),
+        })
+    }
+
+    pub fn text(&self, ep: u32) -> String {
+        let mut parts = vec![format!("experts: {} a layer", self.per_layer)];
+        parts.extend((self.redundant > 0).then(|| format!("{} redundant", self.redundant)));
+        parts.extend(self.imbalance.filter(|_| ep > 1).map(|it| format!("busiest rank at {it:.2} times the mean")));
+        parts.extend(self.pinned.then(|| "pinned".to_owned()));
+        parts.extend(self.moving_layers.filter(|&layers| layers > 0).map(|it| format!("layers left to move: {it}")));
+        parts.extend(self.refused.as_ref().map(|cause| format!("refused: {cause}")));
+        parts.join(", ")
+    }
+}

@@ -1,0 +1,175 @@
+//! A replica's attention groups. Each has a scheduler of its own, and they take every step together.
+
+use std::mem;
+
+use flotilla_proto::internal::{PAGE_TOKENS, Step, StepDone};
+
+use super::{Blame, Config, Output, Scheduler, Sequence, SequenceId, Stats, isolation, results::Mismatch};
+
+/// When a sequence chooses its group, each one that is there already weighs as much as computing this many tokens.
+const TOKENS_PER_NEIGHBOUR: usize = 256;
+/// Suspects all go to one group, which takes them in turn.
+const GROUP_OF_SUSPECTS: usize = 0;
+
+pub struct Groups {
+    pub(super) groups: Vec<Scheduler>,
+    /// Each group's reports of steps that some other group has yet to report.
+    reports: Vec<Vec<StepDone>>,
+    /// Of groups that are equally good, the next sequence goes to this one or the first after it.
+    next_in_turn: usize,
+}
+
+impl Groups {
+    pub fn new(config: &Config, groups: usize) -> Self {
+        let (reports, groups) = (vec![Vec::new(); groups], (0..groups).map(|_| Scheduler::new(config.clone())));
+        Self { groups: groups.collect(), reports, next_in_turn: 0 }
+    }
+
+    pub fn submit(&mut self, id: SequenceId, sequence: Sequence) {
+        let group = if self.groups.len() == 1 || isolation::is_suspect(sequence.strikes) {
+            GROUP_OF_SUSPECTS
+        } else {
+            self.choose(&sequence)
+        };
+        self.groups[group].submit(id, sequence);
+    }
+
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.groups.iter_mut().for_each(|group| group.cancel(id));
+    }
+
+    pub fn next_step(&mut self) -> Option<Step> {
+        let lead = &self.groups[GROUP_OF_SUSPECTS];
+        if !lead.isolation.is_active() {
+            return (lead.in_flight.len() < lead.config.steps_in_flight()).then(|| self.plan_step())?;
+        }
+        // With one step in flight, a fault can only be that step's.
+        if !lead.in_flight.is_empty() {
+            return None;
+        }
+        (0..2).find_map(|_| {
+            self.groups[GROUP_OF_SUSPECTS].isolation.pass_turn();
+            self.plan_step()
+        })
+    }
+
+    /// A step counts once every group has reported it.
+    pub fn absorb(&mut self, done: StepDone) -> Result<Vec<Output>, Mismatch> {
+        let lead = &self.groups[0];
+        let is_next = |reports: &&mut Vec<StepDone>| {
+            done.number <= lead.totals.steps && done.number.checked_sub(reports.len() as u64) == lead.awaited_step()
+        };
+        let reports = self.reports.get_mut(done.attention_group as usize).filter(is_next);
+        reports.ok_or(Mismatch::Order(done.number))?.push(done);
+        let mut outputs = Vec::new();
+        if self.reports.iter().all(|reports| !reports.is_empty()) {
+            for (group, reports) in self.groups.iter_mut().zip(&mut self.reports) {
+                outputs.append(&mut group.absorb(reports.remove(0))?);
+            }
+        }
+        Ok(outputs)
+    }
+
+    pub fn awaited_step(&self) -> Option<u64> {
+        self.groups[0].awaited_step()
+    }
+
+    pub fn blame(&self) -> Blame {
+        let mut shared = Vec::new();
+        for group in &self.groups {
+            match group.blame() {
+                Blame::Shared(ids) => shared.extend(ids),
+                alone => return alone,
+            }
+        }
+        Blame::Shared(shared)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let add = |sum: Stats, more: Stats| Stats {
+            running: sum.running + more.running,
+            waiting: sum.waiting + more.waiting,
+            pages_used: sum.pages_used + more.pages_used,
+            steps: sum.steps,
+            preemptions: sum.preemptions + more.preemptions,
+            computed_tokens: sum.computed_tokens + more.computed_tokens,
+            cached_tokens: sum.cached_tokens + more.cached_tokens,
+        };
+        self.groups.iter().map(Scheduler::stats).reduce(add).unwrap_or_default()
+    }
+
+    fn choose(&mut self, sequence: &Sequence) -> usize {
+        let cost = |group: &Scheduler| {
+            let neighbours = group.running.len() + group.waiting.len();
+            neighbours * TOKENS_PER_NEIGHBOUR + sequence.tokens.len() - group.shared_pages(sequence) * PAGE_TOKENS
+        };
+        let in_turn = (0..self.groups.len()).map(|offset| (self.next_in_turn + offset) % self.groups.len());
+        let chosen = in_turn.min_by_key(|&group| cost(&self.groups[group])).unwrap_or(0);
+        self.next_in_turn = chosen + 1;
+        chosen
+    }
+
+    fn plan_step(&mut self) -> Option<Step> {
+        self.relieve();
+        let runs_alone = self.groups[GROUP_OF_SUSPECTS].isolation.turn().is_some();
+        let plan = |(index, group): (usize, &mut Scheduler)| {
+            (!runs_alone || index == GROUP_OF_SUSPECTS).then(|| group.plan_step())?
+        };
+        let parts: Vec<_> = self.groups.iter_mut().enumerate().map(plan).collect();
+        let number = parts.iter().flatten().next()?.number;
+        let sizes = parts.iter().flatten().map(|part| part.graph_size);
+        let graph_size = sizes.clone().max().filter(|_| sizes.clone().all(|size| size > 0)).unwrap_or(0);
+        let mut batches = Vec::with_capacity(parts.len());
+        for (group, part) in self.groups.iter_mut().zip(parts) {
+            match part {
+                Some(part) => batches.extend(part.batches),
+                None => {
+                    group.totals.steps += 1;
+                    group.in_flight.push_back(Vec::new());
+                    batches.push(mem::take(&mut group.batch));
+                }
+            }
+        }
+        Some(Step { number, batches, graph_size })
+    }
+
+    /// Moves a sequence that waits for room to each group that has room and no queue.
+    fn relieve(&mut self) {
+        if self.groups.len() == 1 {
+            return;
+        }
+        let blocked = self.groups.iter().enumerate().filter_map(|(index, group)| {
+            let (&id, sequence) = group.waiting.first_key_value()?;
+            (!isolation::is_suspect(sequence.strikes) && !group.has_room_for(sequence)).then_some((id, index))
+        });
+        let mut blocked: Vec<_> = blocked.collect();
+        blocked.sort_unstable();
+        for (id, from) in blocked {
+            let sequence = &self.groups[from].waiting[&id];
+            let open =
+                self.groups.iter().enumerate().filter(|(_, it)| it.waiting.is_empty() && it.has_room_for(sequence));
+            if let Some((to, _)) = open.min_by_key(|(_, group)| group.running.len())
+                && let Some(sequence) = self.groups[from].waiting.remove(&id)
+            {
+                self.groups[to].waiting.insert(id, sequence);
+            }
+        }
+    }
+}
+
+impl Scheduler {
+    /// The leading pages of this sequence that are in the cache, or that the latest arrivals will put there.
+    fn shared_pages(&self, sequence: &Sequence) -> usize {
+        let keys = sequence.reusable_keys();
+        let latest = self.waiting.values().next_back().into_iter();
+        let latest = latest.chain(self.running.values().next_back().map(|running| &running.sequence));
+        let common = latest.map(|other| keys.iter().zip(other.keys()).take_while(|(one, other)| one == other).count());
+        common.fold(keys.partition_point(|key| self.pool.contains(key)), usize::max)
+    }
+
+    /// Even with nothing from the cache.
+    fn has_room_for(&self, sequence: &Sequence) -> bool {
+        let pages = sequence.tokens.len().div_ceil(PAGE_TOKENS) + self.running.len();
+        !self.free_slots.is_empty() && self.pool.owned() + pages <= self.config.pages as usize
+    }
+}
