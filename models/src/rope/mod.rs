@@ -63,10 +63,15 @@ impl Rope {
     /// that depends on the length (dynamic, longrope), it is the one that `transformers` uses for a sequence of
     /// `max_model_len` tokens.
     pub fn table(&self, max_model_len: usize) -> Vec<f32> {
+        self.table_up_to(max_model_len, max_model_len)
+    }
+
+    /// The first `positions` of that table.
+    pub fn table_up_to(&self, positions: usize, max_model_len: usize) -> Vec<f32> {
         let frequencies = self.frequencies(max_model_len);
         let magnitude = self.magnitude(max_model_len) as f32;
-        let mut table = Vec::with_capacity(max_model_len * self.head_size);
-        for position in 0..max_model_len {
+        let mut table = Vec::with_capacity(positions * self.head_size);
+        for position in 0..positions {
             for frequency in &frequencies {
                 let (sin, cos) = (position as f32 * frequency).sin_cos();
                 table.push(cos * magnitude);

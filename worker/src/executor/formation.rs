@@ -73,12 +73,14 @@ impl<B: Backend> Rank<B> {
                 memory::host_pages(page_bytes, self.assignment.capacity.context).min(pages_within(share).max(1))
             }
         };
-        Ok(options.memory.map_or(pages, |cap| pages.min(pages_within(cap))))
+        let pages = options.memory.map_or(pages, |cap| pages.min(pages_within(cap)));
+        Ok(pages.saturating_sub(self.decoder.rope.bytes_to_cover(pages * PAGE_TOKENS) / page_bytes).max(1))
     }
 
     pub fn allocate(&mut self, pages: usize, cap: Option<u64>) -> Result<(Sequences, Ready)> {
         require!(pages > 0, "a pool needs at least one page");
         memory::check_cap(cap, self.weight_bytes, pages as u64 * self.decoder.page_bytes(&self.backend) as u64)?;
+        self.decoder.rope.cover(&mut self.backend, pages * PAGE_TOKENS)?;
         self.pools = self.decoder.kv_pools(&mut self.backend, pages)?;
         let graph_sizes = self.backend.graph_sizes();
         graph_sizes.iter().rev().try_for_each(|&size| self.capture(size))?;

@@ -15,21 +15,13 @@ pub enum Mixer<B: Backend> {
 }
 
 pub struct Workspaces<B: Backend> {
-    rope: B::Rope,
     attention: Vec<attention::Workspace<B>>,
     latent: Vec<latent::Workspace<B>>,
 }
 
 impl<B: Backend> Workspaces<B> {
-    pub fn new<'a>(
-        backend: &mut B,
-        mixers: impl Iterator<Item = &'a models::Mixer>,
-        rank: TensorRank,
-        rope: &models::Rope,
-        context: usize,
-    ) -> Result<Self> {
-        let rope = backend.rope(rope.head_size(), &rope.table(context))?;
-        let mut workspaces = Self { rope, attention: Vec::new(), latent: Vec::new() };
+    pub fn new<'a>(backend: &mut B, mixers: impl Iterator<Item = &'a models::Mixer>, rank: TensorRank) -> Result<Self> {
+        let mut workspaces = Self { attention: Vec::new(), latent: Vec::new() };
         for mixer in mixers {
             match mixer {
                 _ if workspaces.find(mixer, rank).is_some() => {}
@@ -70,7 +62,8 @@ impl<B: Backend> Mixer<B> {
     pub fn compute(
         &self,
         backend: &mut B,
-        Workspaces { rope, attention, latent }: &mut Workspaces<B>,
+        Workspaces { attention, latent }: &mut Workspaces<B>,
+        rope: &B::Rope,
         normed: &B::Normed,
         pool: &mut B::KvPool,
         group: Option<&mut B::Group>,

@@ -5,6 +5,7 @@ mod feed_forward;
 mod head;
 mod latent;
 mod mixer;
+mod rope;
 
 use std::ops::Range;
 
@@ -18,6 +19,7 @@ pub use feed_forward::ExpertPool;
 use feed_forward::FeedForward;
 use head::Head;
 use mixer::Mixer;
+use rope::RopeTable;
 
 /// The ranks that this one exchanges data with.
 pub struct Groups<B: Backend> {
@@ -81,6 +83,7 @@ pub struct Decoder<B: Backend> {
     normed: B::Normed,
     /// For a block's result, where a norm follows the block.
     unnormed: Option<B::Activations>,
+    pub rope: RopeTable<B>,
     mixers: mixer::Workspaces<B>,
     feed_forward: feed_forward::Workspaces<B>,
 }
@@ -97,7 +100,7 @@ impl<B: Backend> Decoder<B> {
         let (described, rank) = (&architecture.layers[shard.layers.clone()], shard.rank.tensor());
         // Before the weights, so that kernels compile while they load.
         let mixers = described.iter().map(|layer| &layer.mixer);
-        let mixers = mixer::Workspaces::new(backend, mixers, rank, &architecture.rope, context)?;
+        let mixers = mixer::Workspaces::new(backend, mixers, rank)?;
         let mut feed_forward = feed_forward::Workspaces::new(backend, architecture, shard)?;
 
         let (embeds, samples) = (shard.layers.start == 0, shard.layers.end == architecture.layers.len());
@@ -133,6 +136,7 @@ impl<B: Backend> Decoder<B> {
             boundary: Boundary { hidden: backend.activations(architecture.hidden_size)? },
             normed: backend.normed(architecture.hidden_size)?,
             unnormed: has_post_norms.then(|| backend.activations(architecture.hidden_size)).transpose()?,
+            rope: RopeTable::new(backend, &architecture.rope, context)?,
             mixers,
             feed_forward,
         })
@@ -176,7 +180,7 @@ impl<B: Backend> Decoder<B> {
         let (hidden, normed) = (&mut self.boundary.hidden, &mut self.normed);
         backend.normalise(hidden, &self.layers[0].mixer_norms.before, normed)?;
         for (index, (layer, pool)) in self.layers.iter().zip(pools).enumerate() {
-            layer.mixer.compute(backend, &mut self.mixers, normed, pool, groups.tensor.as_mut())?;
+            layer.mixer.compute(backend, &mut self.mixers, &self.rope.angles, normed, pool, groups.tensor.as_mut())?;
             let residual = Residual {
                 hidden,
                 group: groups.tensor.as_mut(),

@@ -79,6 +79,7 @@ fn pairs<'a>(name: &str, slots: &'a [u32], values: &'a [u32]) -> Result<impl Ite
 impl Sequences {
     pub fn new(capacity: Capacity, vocabulary: usize, pages: usize, stage: Stage, rank: StageRank) -> Self {
         let slots = (0..capacity.sequences).map(|_| None).collect();
+        let capacity = Capacity { context: capacity.context.min(pages * PAGE_TOKENS), ..capacity };
         Self { slots, capacity, vocabulary, pages, stage, rank, steps: 0 }
     }
 

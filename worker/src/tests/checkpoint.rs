@@ -8,7 +8,7 @@ use flotilla_models::{Architecture, Tensor};
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const LAYERS: u32 = 3;
@@ -19,11 +19,16 @@ pub fn tiny(tied: bool) -> TempDir {
 }
 
 pub fn altered(tied: bool, alter: impl FnOnce(&mut Vec<(Tensor, Dtype)>)) -> TempDir {
-    let config = json!({
-        "model_type": "llama", "hidden_size": 24, "intermediate_size": 50, "num_hidden_layers": LAYERS,
-        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": VOCABULARY,
-        "max_position_embeddings": 128, "attention_bias": true, "mlp_bias": true, "tie_word_embeddings": tied,
+    saved(json!({"model_type": "llama", "attention_bias": true, "mlp_bias": true, "tie_word_embeddings": tied}), alter)
+}
+
+/// `family` holds what it adds to the common sizes.
+pub fn saved(mut family: Value, alter: impl FnOnce(&mut Vec<(Tensor, Dtype)>)) -> TempDir {
+    let mut config = json!({
+        "hidden_size": 24, "intermediate_size": 50, "num_hidden_layers": LAYERS, "num_attention_heads": 6,
+        "num_key_value_heads": 2, "head_dim": 8, "vocab_size": VOCABULARY, "max_position_embeddings": 128,
     });
+    config.as_object_mut().unwrap().append(family.as_object_mut().unwrap());
     let architecture = Architecture::from_config_json(&config.to_string()).unwrap();
     let dtypes = [Dtype::BF16, Dtype::F16, Dtype::F32].into_iter().cycle();
     let mut tensors: Vec<_> = architecture.tensors().into_iter().zip(dtypes).collect();

@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use flotilla_proto::internal::{Batch, Sampling};
+use flotilla_proto::internal::{Batch, Sampling, SwitchExperts, command};
 use tokio::task::JoinHandle;
 
-use super::checkpoint::tiny;
+use super::checkpoint::{saved, tiny};
+use super::experts::{deepseek, placed, placement};
 use super::recorder::Recorder;
-use super::replica::{Replica, admission, batch, greedy, listen, load};
+use super::replica::{Layout, Replica, admission, batch, greedy, listen, load};
 use crate::{Device, Error, Options, executor, service};
 
 const LAYER: &str = "project attend residual+norm gated residual";
@@ -98,6 +99,39 @@ async fn steps_queue_ahead_of_the_device_up_to_its_limit() {
     }
     replica.submit(batch(vec![], &[(0, 1)]), 2);
     replica.streams[0].expect_fault("no graph of size 2").await;
+}
+
+#[tokio::test]
+async fn attention_groups_warm_and_capture_their_exchange_and_keep_their_graphs_when_experts_move() {
+    let (folder, (workers, recorders)) = (saved(deepseek(), |_| {}), start(2).await);
+    let layout = Layout { tensor_ranks: 1, attention_groups: 2, expert_ranks: 2 };
+    let mut replica = Replica::form_as(&workers, 1, &placed(folder.path(), &[1, 2], 2, 0), 1, layout).await;
+    let device = &recorders[1];
+    assert_eq!(["slots(15)", "expert", "join(1/2)"].map(|entry| device.count(entry)), [1, 2 * 4, 1]);
+
+    let attention = "project project normalise project attend_latent residual+norm";
+    let forward = |rows: [usize; 2]| {
+        let layer = format!("{attention} gated experts({rows:?}) add_experts");
+        format!("embed normalise {attention} gated residual+norm {layer} {layer}")
+    };
+    let prompt = |rows: [usize; 2]| {
+        format!("begin([{}], [{}], 0) {} logits(0..1) sample(0..1) finish", rows[1], rows[1] - 1, forward(rows))
+    };
+    let graph = |size| {
+        format!("begin([], [], {size}) {0} logits(0..{size}) {{ {0} logits(0..{size}) }} finish", forward([size; 2]))
+    };
+    let warm_up = [prompt([1, 1]), prompt([2, 1]), ["pool(16)"; 3].join(" "), graph(4), graph(1), prompt([48; 2])];
+    let log = device.take_log();
+    assert!(log.ends_with(&warm_up.join(" ")), "{log}");
+
+    replica.run_groups(vec![batch(vec![admission(0, &[1; 5], greedy())], &[(0, 5)]), Batch::default()]).await;
+    assert_eq!(device.take_log(), format!("begin([], [], 1) {} finish", forward([5, 1])));
+
+    replica.prepare(1, vec![placement(1, 2, 1, Some(3))]).await;
+    replica.broadcast(&command::Kind::SwitchExperts(SwitchExperts { number: 1 }));
+    replica.submit_groups(vec![batch(vec![], &[(0, 1)]), Batch::default()], 4);
+    replica.groups_done().await;
+    assert_eq!(device.take_log(), format!("{}place begin([], [], 4) replay finish", "expert ".repeat(4)));
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod device_schedule;
+mod experts;
 mod faults;
 mod layouts;
 mod protocol;

@@ -55,6 +55,8 @@ impl Backend for Recorder {
     type Rope = ();
     type Attention = ();
     type KvPool = ();
+    type Experts = ();
+    type Router = ();
     type Invitation = ();
     type Group = Handle;
     type Graph = Handle;
@@ -74,6 +76,12 @@ impl Backend for Recorder {
     fn logits(&mut self, _: usize) -> Result<()> { Ok(()) }
     fn rope(&mut self, _: usize, _: &[f32]) -> Result<()> { Ok(()) }
     fn attention(&mut self, _: AttentionShape) -> Result<()> { self.note("attention") }
+    fn latent_attention(&mut self, _: LatentShape) -> Result<()> { self.note("latent_attention") }
+    fn experts(&mut self, shape: ExpertShape) -> Result<()> { self.note(format!("slots({})", shape.slots)) }
+    fn load_expert(&mut self, _: &mut (), _: usize, _: ExpertWeights<'_>) -> Result<()> { self.note("expert") }
+    fn router(&mut self, _: &(), _: (), _: Option<&[f32]>) -> Result<()> { Ok(()) }
+    fn place_experts(&mut self, _: &mut (), _: &[Option<HeldExpert>]) -> Result<()> { self.note("place") }
+    fn expert_counts(&mut self, _: &()) -> Result<ExpertCounts> { Ok(ExpertCounts::default()) }
     fn page_bytes(&self, _: &()) -> usize { 1 << 20 }
     fn kv_pool(&mut self, _: &(), pages: usize) -> Result<()> { self.note(format!("pool({pages})")) }
     fn invite(&mut self) -> Result<((), Vec<u8>)> { Ok(((), vec![1])) }
@@ -91,18 +99,33 @@ impl Backend for Recorder {
         let rows: Vec<_> = batch.outputs.iter().map(|output| output.row).collect();
         self.note(format!("begin({spans:?}, {rows:?}, {})", batch.graph_size.unwrap_or(0)))
     }
-    fn embed(&mut self, _: &(), _: usize, _: &mut ()) -> Result<()> { self.note("embed") }
+    fn embed(&mut self, _: &(), _: usize, _: f32, _: &mut ()) -> Result<()> { self.note("embed") }
     fn normalise(&mut self, _: &(), _: &Norm<Self>, _: &mut ()) -> Result<()> { self.note("normalise") }
     fn project(&mut self, _: &(), _: &Linear<Self>, _: &mut ()) -> Result<()> { self.note("project") }
-    fn project_gated(&mut self, _: &(), _: &Linear<Self>, _: &mut (), _: &mut ()) -> Result<()> { self.note("gated") }
+    fn project_gated(&mut self, _: &(), _: &Linear<Self>, _: Gate, _: &mut (), _: &mut ()) -> Result<()> {
+        self.note("gated")
+    }
     fn project_residual(&mut self, _: &(), _: &Linear<Self>, residual: Residual<'_, Self>) -> Result<()> {
         self.note(if residual.next.is_some() { "residual+norm" } else { "residual" })
     }
+    fn normalise_wide(&mut self, _: &mut (), _: &[WideNorm<Self>; 2], _: Option<&mut Handle>) -> Result<()> {
+        self.note("normalise_wide")
+    }
+    fn clamp(&mut self, _: &mut (), _: f32) -> Result<()> { self.note("clamp") }
+    fn attend_latent(
+        &mut self, _: &(), _: &(), _: &Expansion<Self>, _: LatentInputs<'_, Self>, _: &mut (), _: &mut (),
+    ) -> Result<()> { self.note("attend_latent") }
+    fn run_experts(&mut self, _: &mut (), _: &mut (), _: &(), exchange: Option<Exchange<'_, Self>>) -> Result<()> {
+        self.note(format!("experts({:?})", exchange.map_or(&[][..], |exchange| exchange.rows)))
+    }
+    fn add_experts(&mut self, _: &mut (), _: Option<(&(), &Linear<Self>)>, _: Residual<'_, Self>) -> Result<()> {
+        self.note("add_experts")
+    }
     fn attend(
-        &mut self, _: &(), _: &(), _: Option<(&Norm<Self>, &Norm<Self>)>, _: &mut (), _: &mut (), _: &mut (),
+        &mut self, _: &(), _: Option<&()>, _: Option<(&Norm<Self>, &Norm<Self>)>, _: &mut (), _: &mut (), _: &mut (),
     ) -> Result<()> { self.note("attend") }
     fn project_logits(
-        &mut self, _: &(), outputs: Range<usize>, _: &Norm<Self>, _: &(), _: &mut (), _: &mut (),
+        &mut self, _: &(), outputs: Range<usize>, _: &Norm<Self>, _: &Linear<Self>, _: &mut (), _: &mut (),
     ) -> Result<()> { self.note(format!("logits({outputs:?})")) }
     fn sample(&mut self, _: &(), outputs: Range<usize>) -> Result<()> { self.note(format!("sample({outputs:?})")) }
     fn all_reduce(&mut self, _: &mut Handle, _: &mut ()) -> Result<()> { self.note("all_reduce") }

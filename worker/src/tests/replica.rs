@@ -26,10 +26,53 @@ pub async fn start_worker() -> String {
     start_worker_with(Options::new(Device::Cpu)).await
 }
 
+pub async fn start_workers(count: usize) -> Vec<String> {
+    let mut addresses = Vec::new();
+    for _ in 0..count {
+        addresses.push(start_worker().await);
+    }
+    addresses
+}
+
 pub async fn start_worker_with(options: Options) -> String {
     let (listener, address) = listen().await;
     tokio::spawn(crate::serve(listener, Options { threads: Some(1), ..options }, std::future::pending()));
     address
+}
+
+/// Of a stage.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub tensor_ranks: u32,
+    pub attention_groups: u32,
+    pub expert_ranks: u32,
+}
+
+impl Layout {
+    fn dense(tensor_ranks: usize) -> Self {
+        Self { tensor_ranks: tensor_ranks as u32, attention_groups: 1, expert_ranks: 1 }
+    }
+
+    fn width(self) -> usize {
+        (self.tensor_ranks * self.attention_groups) as usize
+    }
+
+    /// `index` counts the ranks of all stages.
+    pub fn placement(self, index: usize, stages: usize) -> Placement {
+        let Self { tensor_ranks, attention_groups, expert_ranks } = self;
+        let [stage, place, stages] = [index / self.width(), index % self.width(), stages].map(|number| number as u32);
+        Placement {
+            stage,
+            stages,
+            tensor_rank: place % tensor_ranks,
+            tensor_ranks,
+            first_layer: stage * LAYERS / stages,
+            end_layer: (stage + 1) * LAYERS / stages,
+            attention_group: place / tensor_ranks,
+            attention_groups,
+            expert_ranks,
+        }
+    }
 }
 
 /// For one worker that holds the whole model.
@@ -38,7 +81,7 @@ pub fn load(folder: &Path) -> Load {
         build: BUILD.into(),
         model: folder.display().to_string(),
         dtype: "auto".into(),
-        placement: Some(Placement { stages: 1, tensor_ranks: 1, end_layer: LAYERS, ..Placement::default() }),
+        placement: Some(Layout::dense(1).placement(0, 1)),
         max_model_len: 64,
         max_sequences: 4,
         max_step_tokens: 48,
@@ -67,21 +110,50 @@ pub struct Stream {
     pub epoch: Epoch,
     commands: UnboundedSender<Command>,
     pub reports: Streaming<Report>,
+    uses: Vec<LayerUse>,
 }
 
 impl Stream {
     pub async fn open(address: &str, revision: u64) -> Self {
         let (commands, queue) = unbounded_channel();
         let reports = rpc::worker_client(address).unwrap().control(UnboundedReceiverStream::new(queue)).await;
-        Self { epoch: Epoch { revision, attempt: 0 }, commands, reports: reports.unwrap().into_inner() }
+        Self {
+            epoch: Epoch { revision, attempt: 0 },
+            commands,
+            reports: reports.unwrap().into_inner(),
+            uses: Vec::new(),
+        }
     }
 
     pub fn send(&self, kind: command::Kind) {
         self.commands.send(Command { epoch: Some(self.epoch), kind: Some(kind) }).unwrap();
     }
 
-    /// The next report that is not a heartbeat.
     pub async fn answer(&mut self) -> report::Kind {
+        loop {
+            match self.report().await {
+                report::Kind::ExpertUse(used) => self.uses.extend(used.layers),
+                answer => return answer,
+            }
+        }
+    }
+
+    /// Waits until the reports on this layer's experts cover exactly this many steps.
+    pub async fn use_of_layer(&mut self, layer: u32, steps: u64) -> &[LayerUse] {
+        loop {
+            self.uses.retain(|used| used.layer == layer);
+            if self.uses.iter().map(|used| used.steps).sum::<u64>() == steps {
+                return &self.uses;
+            }
+            match self.report().await {
+                report::Kind::ExpertUse(used) => self.uses.extend(used.layers),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+
+    /// The next one that is not a heartbeat.
+    async fn report(&mut self) -> report::Kind {
         let answer = async {
             loop {
                 let report = self.reports.message().await.unwrap().unwrap();
@@ -108,32 +180,30 @@ pub fn first_step() -> Batch {
 }
 
 pub struct Replica {
-    /// By stage, then by tensor rank.
+    /// By stage, then by attention group, then by tensor rank.
     pub streams: Vec<Stream>,
     pub stages: usize,
+    pub layout: Layout,
     pub graph_sizes: Vec<u32>,
     steps: u64,
 }
 
 impl Replica {
     pub async fn start(load: &Load, stages: usize, tensor_ranks: usize) -> Self {
-        let mut addresses = Vec::new();
-        for _ in 0..stages * tensor_ranks {
-            addresses.push(start_worker().await);
-        }
-        Self::form(&addresses, 1, load, stages).await
+        Self::form(&start_workers(stages * tensor_ranks).await, 1, load, stages).await
     }
 
     pub async fn form(addresses: &[String], revision: u64, load: &Load, stages: usize) -> Self {
-        let width = addresses.len() / stages;
+        Self::form_as(addresses, revision, load, stages, Layout::dense(addresses.len() / stages)).await
+    }
+
+    /// On as many of the workers as it needs.
+    pub async fn form_as(addresses: &[String], revision: u64, load: &Load, stages: usize, layout: Layout) -> Self {
+        let (width, tensor_ranks) = (layout.width(), layout.tensor_ranks as usize);
         let (mut streams, mut tickets, mut graph_sizes) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, address) in addresses.iter().enumerate() {
-            let [stage, stages, tensor_rank, tensor_ranks] =
-                [index / width, stages, index % width, width].map(|n| n as u32);
-            let (first_layer, end_layer) = (stage * LAYERS / stages, (stage + 1) * LAYERS / stages);
-            let placement = Some(Placement { stage, stages, tensor_rank, tensor_ranks, first_layer, end_layer });
+        for (index, address) in addresses[..stages * width].iter().enumerate() {
             let mut stream = Stream::open(address, revision).await;
-            stream.send(command::Kind::Load(Load { placement, ..load.clone() }));
+            stream.send(command::Kind::Load(Load { placement: Some(layout.placement(index, stages)), ..load.clone() }));
             match stream.answer().await {
                 report::Kind::Loaded(loaded) => tickets.push(loaded),
                 other => panic!("{other:?}"),
@@ -141,10 +211,11 @@ impl Replica {
             streams.push(stream);
         }
         for (index, stream) in streams.iter().enumerate() {
-            let tensor_ticket = tickets[index - index % width].tensor_ticket.clone();
+            let tensor_ticket = tickets[index - index % tensor_ranks].tensor_ticket.clone();
+            let exchange_ticket = tickets[index - index % width + index % tensor_ranks].exchange_ticket.clone();
             let upstream_ticket =
                 index.checked_sub(width).map_or(Vec::new(), |up| tickets[up].downstream_ticket.clone());
-            stream.send(command::Kind::Join(Join { tensor_ticket, upstream_ticket }));
+            stream.send(command::Kind::Join(Join { tensor_ticket, exchange_ticket, upstream_ticket }));
         }
         for stream in &mut streams {
             let answer = stream.answer().await;
@@ -157,27 +228,53 @@ impl Replica {
                 other => panic!("{other:?}"),
             }
         }
-        Self { streams, stages, graph_sizes, steps: 0 }
+        Self { streams, stages, layout, graph_sizes, steps: 0 }
     }
 
-    pub fn submit(&mut self, batch: Batch, graph_size: u32) {
-        self.steps += 1;
-        let step = Step { number: self.steps, batches: vec![batch], graph_size };
-        self.streams.iter().for_each(|stream| stream.send(command::Kind::Step(step.clone())));
+    pub fn broadcast(&self, command: &command::Kind) {
+        self.streams.iter().for_each(|stream| stream.send(command.clone()));
     }
 
-    pub async fn done(&mut self) -> StepDone {
-        let reporter = self.streams.len() - self.streams.len() / self.stages;
-        match self.streams[reporter].answer().await {
-            report::Kind::StepDone(done) => done,
-            other => panic!("{other:?}"),
+    pub async fn prepare(&mut self, number: u64, layers: Vec<LayerPlacement>) {
+        self.broadcast(&command::Kind::PrepareExperts(PrepareExperts { number, layers }));
+        for stream in &mut self.streams {
+            assert_eq!(stream.answer().await, report::Kind::ExpertsPrepared(ExpertsPrepared { number }));
         }
     }
 
+    pub fn submit(&mut self, batch: Batch, graph_size: u32) {
+        self.submit_groups(vec![batch], graph_size);
+    }
+
+    pub fn submit_groups(&mut self, batches: Vec<Batch>, graph_size: u32) {
+        self.steps += 1;
+        self.broadcast(&command::Kind::Step(Step { number: self.steps, batches, graph_size }));
+    }
+
+    pub async fn done(&mut self) -> StepDone {
+        self.groups_done().await.remove(0)
+    }
+
+    pub async fn groups_done(&mut self) -> Vec<StepDone> {
+        let last_stage = self.streams.iter_mut().skip((self.stages - 1) * self.layout.width());
+        let mut reports = Vec::new();
+        for (group, stream) in (0..).zip(last_stage.step_by(self.layout.tensor_ranks as usize)) {
+            match stream.answer().await {
+                report::Kind::StepDone(done) if done.attention_group == group => reports.push(done),
+                other => panic!("{other:?}"),
+            }
+        }
+        reports
+    }
+
     pub async fn run(&mut self, batch: Batch) -> StepDone {
-        self.submit(batch, 0);
-        let done = self.done().await;
-        assert_eq!(done.number, self.steps);
-        done
+        self.run_groups(vec![batch]).await.remove(0)
+    }
+
+    pub async fn run_groups(&mut self, batches: Vec<Batch>) -> Vec<StepDone> {
+        self.submit_groups(batches, 0);
+        let reports = self.groups_done().await;
+        assert!(reports.iter().all(|done| done.number == self.steps));
+        reports
     }
 }
