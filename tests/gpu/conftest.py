@@ -5,27 +5,24 @@ from pathlib import Path
 
 import pytest
 
-DENSE_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+SHAPES = [Path(__file__).parents[2] / "bench" / "shapes", Path(__file__).parent / "shapes"]
 ROWS = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cuda:0", help="where both engines run: cuda:N, or cpu for small shapes")
-    parser.addoption(
-        "--shapes",
-        type=Path,
-        default=Path(__file__).parents[2] / "bench" / "shapes",
-        help="a folder of folders that each hold a config.json",
-    )
+    parser.addoption("--shapes", type=Path, help="another folder of folders that each hold a config.json")
 
 
 def pytest_generate_tests(metafunc):
-    folder = metafunc.config.getoption("shapes")
-    configs = {path.parent.name: json.loads(path.read_text()) for path in sorted(folder.glob("*/config.json"))}
-    dense = {name: config for name, config in configs.items() if config["model_type"] in DENSE_FAMILIES}
-    if not dense:
-        raise pytest.UsageError(f"{folder} holds no dense shape")
-    metafunc.parametrize("shape", dense.values(), ids=list(dense), indirect=True)
+    if "shape" not in metafunc.fixturenames:
+        return
+    given = metafunc.config.getoption("shapes")
+    paths = sorted(path for folder in ([given] if given else SHAPES) for path in folder.glob("*/config.json"))
+    if not paths:
+        raise pytest.UsageError(f"{given} holds no shape")
+    configs = [json.loads(path.read_text()) for path in paths]
+    metafunc.parametrize("shape", configs, ids=[path.parent.name for path in paths], indirect=True)
 
 
 @pytest.fixture(scope="module")

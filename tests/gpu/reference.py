@@ -27,21 +27,29 @@ class Errors:
 class Reference:
     def __init__(self, shape, device, folder):
         """Also saves the model in `folder`."""
-        (folder / "config.json").write_text(json.dumps({**shape, "num_hidden_layers": LAYERS}))
+        layers = min(LAYERS, shape["num_hidden_layers"])
+        (folder / "config.json").write_text(json.dumps({**shape, "num_hidden_layers": layers}))
+        self.has_experts = "num_experts_per_tok" in shape
         config = AutoConfig.from_pretrained(folder)
         torch.manual_seed(0)
         torch.set_float32_matmul_precision("highest")
         # cuDNN would build a kernel for each length.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        # The plain loop over experts is the only implementation that runs in float32 everywhere.
+        options = {"attn_implementation": "sdpa"} | ({"experts_implementation": "eager"} if self.has_experts else {})
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
         model.eval().requires_grad_(False)
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(0, GAIN / config.hidden_size**0.5)
+        tensors = {name: value.data for name, value in model.named_parameters()}
+        tensors |= {name: value for name, value in model.named_buffers() if name.endswith("correction_bias")}
+        for name, tensor in tensors.items():
+            if tensor.ndim == 1:
+                tensor.normal_(0 if name.endswith("bias") else 1, 0.1)
             else:
-                parameter.normal_(0 if name.endswith("bias") else 1, 0.1)
-        save_file({name: value.data for name, value in model.named_parameters()}, folder / "model.safetensors")
+                # Latent attention expands from far fewer inputs than the hidden size.
+                inputs = tensor.shape[1] if name.endswith("_b_proj.weight") else config.hidden_size
+                tensor.normal_(0, GAIN / inputs**0.5)
+        save_file(tensors, folder / "model.safetensors")
         self.device = device
         self.narrow = model
         self.exact = copy.deepcopy(model).float()

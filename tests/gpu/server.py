@@ -11,14 +11,12 @@ import requests
 START_SECONDS = 180
 REQUEST_SECONDS = 180
 TOP = 5
+BINARY = os.environ.get("FLOTILLA_BIN", "flotilla")
 
 
 class Server:
-    def __init__(self, folder, device, context):
-        command = [os.environ.get("FLOTILLA_BIN", "flotilla"), "serve", folder, "--device", device]
-        command += ["--port", "0", "--grpc-port", "0", "--max-model-len", str(context), "--max-num-seqs", "256"]
-        # The rest of the GPU is for `transformers`.
-        command += ["--gpu-memory-utilization", "0.25"]
+    def __init__(self, folder, device, flags):
+        command = [BINARY, "serve", folder, "--device", device, "--port", "0", "--grpc-port", "0", *flags.split()]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.url = None
 
@@ -35,9 +33,9 @@ class Server:
         self.process.kill()
         self.process.communicate()
 
-    def steps(self):
+    def metric(self, name):
         metrics = requests.get(f"{self.url}/metrics", timeout=REQUEST_SECONDS).text
-        return int(re.search(r"^flotilla_steps_total\S* (\d+)", metrics, re.MULTILINE)[1])
+        return int(re.search(rf"^{name}\b\S* (\d+)", metrics, re.MULTILINE)[1])
 
     def force(self, groups):
         """Sends all (prompts, continuation) pairs at once. Returns the best tokens at every step of every prompt."""

@@ -1,7 +1,8 @@
 """The kernels that are timed are the kernels that are checked.
 
-Each dense benchmark shape is cut to four layers and given random weights. Random tokens are forced through Flotilla,
-and its logprobs may stray from `transformers` in float32 only about as far as `transformers` in bfloat16 does.
+Each benchmark shape, and each one in `shapes/`, is cut to four layers and given random weights. Random tokens are
+forced through Flotilla, and its logprobs may stray from `transformers` in float32 only about as far as `transformers`
+in bfloat16 does.
 """
 
 import random
@@ -11,7 +12,8 @@ from pathlib import Path
 import pytest
 
 LONG_PROMPT = 8_192
-CONTEXT = 9_216
+# The rest of the GPU is for `transformers`.
+FLAGS = "--max-model-len 9216 --max-num-seqs 256 --gpu-memory-utilization 0.25"
 # Sequences that share a request share their forced tokens, so a batch is spread over several.
 REQUESTS = 8
 
@@ -28,7 +30,7 @@ def engines(shape, pytestconfig):
     with tempfile.TemporaryDirectory() as folder:
         reference = Reference(shape, device, Path(folder))
         torch.cuda.empty_cache()
-        server = Server(folder, device, CONTEXT)
+        server = Server(folder, device, FLAGS)
         try:
             server.await_ready()
             yield server, reference
@@ -53,7 +55,8 @@ def judge(engines, table, request):
         ]
         table.append(f"| {request.node.name.removeprefix('test_')} | {len(best)} | {' | '.join(cells)} |")
         assert ours.median <= 2 * theirs.median
-        assert ours.percentile_99 <= 3 * theirs.maximum
+        # Rounding makes a router choose another expert now and then, so there the largest errors say nothing.
+        assert engines[1].has_experts or ours.percentile_99 <= 3 * theirs.maximum
         assert ours.same_greedy >= 0.85
 
     return apply_rule
@@ -68,9 +71,9 @@ def test_decode(engines, draw, judge, batch, prompt_lengths, steps):
     server, _ = engines
     requests = min(batch, REQUESTS)
     groups = [([draw(*prompt_lengths) for _ in range(batch // requests)], draw(steps, steps)) for _ in range(requests)]
-    before = server.steps()
+    before = server.metric("flotilla_steps_total")
     best = server.force(groups)
-    taken = server.steps() - before
+    taken = server.metric("flotilla_steps_total") - before
 
     sequences = [prompt + continuation for prompts, continuation in groups for prompt in prompts]
     judge(sequences, [len(sequence) - steps for sequence in sequences], best)

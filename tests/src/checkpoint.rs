@@ -41,6 +41,17 @@ impl Checkpoint {
         checkpoint
     }
 
+    /// Replaces the tokenizer and the template by one of `fixtures/tokenizers`, and returns its recorded cases.
+    pub fn use_tokenizer(&self, name: &str) -> Vec<Value> {
+        for file in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
+            self.remove(file);
+        }
+        for entry in fs::read_dir(fixtures().join("tokenizers").join(name)).unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), self.path().join(entry.file_name())).unwrap();
+        }
+        read_json(&self.file("expected.json"))
+    }
+
     pub fn path(&self) -> &Path {
         self.folder.path()
     }

@@ -10,8 +10,9 @@ use tokio::process::Command;
 
 use crate::{Choice, TOLERANCE, merged, serve};
 
-/// The real model with recorded answers.
+/// The real models with recorded answers.
 pub const SMOLLM2: &str = "SmolLM2-135M-Instruct";
+pub const GRANITE: &str = "granite-3.1-1b-a400m-instruct";
 
 /// `FLOTILLA_FIXTURES` lets a test binary run away from where it was built.
 pub(crate) fn fixtures() -> PathBuf {
@@ -27,8 +28,8 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> T {
 pub struct Reference {
     pub name: String,
     /// Where a real model's weights are, with `revision`.
-    repository: Option<String>,
-    revision: Option<String>,
+    pub repository: Option<String>,
+    pub revision: Option<String>,
     pub eos_ids: Vec<u32>,
     pub cases: Vec<Case>,
 }
@@ -80,9 +81,16 @@ impl Reference {
         serve(self.repository.as_ref().unwrap(), &format!("--revision {} {flags}", self.revision.as_ref().unwrap()))
     }
 
+    fn self_check(&self) -> Value {
+        read_json::<Value>(&fixtures().join("self_check.json"))[&self.name].take()
+    }
+
     pub fn bf16_figures(&self) -> Bf16Figures {
-        let mut reports: Value = read_json(&fixtures().join("self_check.json"));
-        serde_json::from_value(reports[&self.name]["bfloat16"].take()).unwrap()
+        serde_json::from_value(self.self_check()["bfloat16"].take()).unwrap()
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.self_check().get("routing_gaps").is_some()
     }
 }
 

@@ -25,6 +25,33 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// Equal tensors, end to end, under a new shape.
+    pub fn stacked(parts: &[Self], shape: &[usize]) -> Self {
+        Self {
+            dtype: parts[0].dtype,
+            shape: shape.into(),
+            bytes: parts.iter().flat_map(|part| part.bytes.clone()).collect(),
+        }
+    }
+
+    /// The reverse of [`Self::stacked`].
+    pub fn pieces(&self, shape: &[usize]) -> Vec<Self> {
+        let bytes = self.bytes.chunks(shape.iter().product::<usize>() * self.dtype.bitsize() / 8);
+        bytes.map(|bytes| Self { dtype: self.dtype, shape: shape.into(), bytes: bytes.into() }).collect()
+    }
+
+    /// With the last two of its three axes exchanged.
+    pub fn transposed(&self) -> Self {
+        let [count, rows, columns] = self.shape[..] else { panic!("{:?} is not three axes", self.shape) };
+        let size = self.dtype.bitsize() / 8;
+        let sources = (0..count * columns * rows).map(|index| {
+            let (matrix, column, row) = (index / (columns * rows), index / rows % columns, index % rows);
+            ((matrix * rows + row) * columns + column) * size
+        });
+        let bytes = sources.flat_map(|source| &self.bytes[source..source + size]).copied().collect();
+        Self { dtype: self.dtype, shape: vec![count, columns, rows], bytes }
+    }
+
     /// The same values in another type.
     pub fn converted(&self, dtype: Dtype) -> Self {
         let values = self.bytes.chunks(self.dtype.bitsize() / 8).map(|bytes| match self.dtype {

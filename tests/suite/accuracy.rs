@@ -1,6 +1,6 @@
 //! The recorded answers, in float32, under every layout and every way of scheduling them.
 
-use flotilla_tests::{Case, Reference, SMOLLM2, Server, merged};
+use flotilla_tests::{Case, GRANITE, Reference, SMOLLM2, Server, merged};
 use futures::future::join_all;
 use serde_json::json;
 
@@ -13,6 +13,39 @@ for_each_fixture!(tp2: check_layout("--tp 2", 2));
 for_each_fixture!(tp3: check_layout("--tp 3", 3));
 for_each_fixture!(tp4: check_layout("--tp 4", 4));
 for_each_fixture!(tp2_pp2: check_layout("--tp 2 --pp 2", 4));
+
+for_each_dense_fixture!(dense_one_worker: check_answers("", 1));
+for_each_dense_fixture!(dense_pp2: check_answers("--pp 2", 2));
+for_each_dense_fixture!(dense_tp2: check_answers("--tp 2", 2));
+for_each_expert_fixture!(experts_one_worker: check_answers("", 1));
+for_each_expert_fixture!(experts_pp2: check_answers("--pp 2", 2));
+for_each_expert_fixture!(experts_tp2: check_answers("--tp 2", 2));
+for_each_expert_fixture!(ep2: check_answers("--ep 2", 2));
+for_each_expert_fixture!(ep3: check_answers("--ep 3", 3));
+for_each_expert_fixture!(ep2_pp2: check_answers("--ep 2 --pp 2", 4));
+for_each_expert_fixture!(dp_attention: check_answers("--ep 2 --dp-attention", 2));
+
+// One fixture for each kind of attention and of shared expert.
+for_fixtures!([] dp_attention_tp2: check_answers("--ep 4 --tp 2 --dp-attention", 4);
+    deepseek_v3 "deepseek_v3" llama4_text "llama4_text" olmoe "olmoe" qwen2_moe "qwen2_moe");
+for_fixtures!([] dp_attention_ep3_pp2: check_answers("--ep 3 --pp 2 --dp-attention", 6); granitemoe "granitemoe");
+for_fixtures!([] tp4_ep2: check_answers("--tp 4 --ep 2", 4); llama4_text "llama4_text" qwen2_moe "qwen2_moe");
+// Ranks outnumber the KV heads, under norms across heads and under a pattern for each head.
+for_fixtures!([] shared_heads_tp3: check_answers("--tp 3", 3); olmo2 "olmo2" phi3small "phi3small");
+for_fixtures!([] shared_heads_tp4: check_answers("--tp 4", 4); olmo2 "olmo2" olmoe "olmoe");
+// These read their caches in ways of their own.
+for_fixtures!([] every_schedule: check_layout("", 1);
+    deepseek_v3 "deepseek_v3" llama4_text "llama4_text" phi3small "phi3small");
+
+/// The longer prompts take several chunks. The case that runs alone leaves all attention groups but one idle.
+async fn check_answers(fixture: &str, layout: &str, workers: usize) {
+    let cases = Reference::of(fixture).cases;
+    let server = Server::of(fixture, &format!("{layout} --max-num-batched-tokens 88 --max-num-seqs 16")).await;
+    assert_eq!(server.workers.len(), workers);
+    alone(&server, &cases[1..2]).await;
+    in_a_crowd(&server, &cases, "in a crowd").await;
+    server.await_idle().await;
+}
 
 async fn check_layout(fixture: &str, layout: &str, workers: usize) {
     let cases = Reference::of(fixture).cases;
@@ -137,8 +170,17 @@ async fn two_replicas_answer_alike() {
 
 #[tokio::test]
 async fn smollm2_from_the_hub_gives_its_recorded_answers() {
-    let reference = Reference::of(SMOLLM2);
-    let server = Server::launch(&mut reference.serve_from_hub("--threads 2")).await;
+    check_real_model(SMOLLM2, "--threads 2", "<|im_end|>").await;
+}
+
+#[tokio::test]
+async fn granite_from_the_hub_gives_its_recorded_answers_at_ep2_pp2() {
+    check_real_model(GRANITE, "--ep 2 --pp 2 --max-model-len 4096", "<|end_of_text|>").await;
+}
+
+async fn check_real_model(name: &str, flags: &str, end_token: &str) {
+    let reference = Reference::of(name);
+    let server = Server::launch(&mut reference.serve_from_hub(flags)).await;
     join_all(reference.cases.iter().map(async |case| {
         // A real model has near-ties, where either token is right. Past one, keep to the recorded path.
         let is_tied = |step: &flotilla_tests::Step| step.margin < 2.0 * flotilla_tests::TOLERANCE;
@@ -153,7 +195,7 @@ async fn smollm2_from_the_hub_gives_its_recorded_answers() {
             let natural = merged(on_path, json!({"ignore_eos": false, "skip_special_tokens": true, "stream": true}));
             let choice = server.choice(case.chat(natural)).await;
             assert_eq!(choice.ids, case.greedy_ids()[..=end]);
-            assert_eq!(choice.text, case.greedy_text.split("<|im_end|>").next().unwrap());
+            assert_eq!(choice.text, case.greedy_text.split(end_token).next().unwrap());
             assert_eq!(choice.finish_reason, "stop");
         }
     }))

@@ -1,23 +1,47 @@
 //! Black-box tests of the `flotilla` binary. One binary holds them all, because linking is slow.
 
-/// Makes a test for each fixture, out of an async function of the fixture's name and `arguments`.
-macro_rules! for_each_fixture {
-    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+/// Makes a module with a test for each of these fixtures, out of an async function of its name and `arguments`.
+macro_rules! for_fixtures {
+    ($attributes:tt $module:ident: $check:ident $arguments:tt; $($name:ident $fixture:literal)*) => {
         mod $module {
-            for_each_fixture!(@test $(#[$attribute])* llama "llama" $check $arguments);
-            for_each_fixture!(@test $(#[$attribute])* llama_published "llama.published" $check $arguments);
-            for_each_fixture!(@test $(#[$attribute])* mistral "mistral" $check $arguments);
-            for_each_fixture!(@test $(#[$attribute])* qwen2 "qwen2" $check $arguments);
-            for_each_fixture!(@test $(#[$attribute])* qwen2_published "qwen2.published" $check $arguments);
-            for_each_fixture!(@test $(#[$attribute])* qwen3 "qwen3" $check $arguments);
+            $(for_fixtures!(@test $attributes $name $fixture $check $arguments);)*
         }
     };
-    (@test $(#[$attribute:meta])* $name:ident $fixture:literal $check:ident ($($argument:expr),*)) => {
+    (@test [$(#[$attribute:meta])*] $name:ident $fixture:literal $check:ident ($($argument:expr),*)) => {
         #[tokio::test]
         $(#[$attribute])*
         async fn $name() {
             super::$check($fixture, $($argument),*).await;
         }
+    };
+}
+
+/// For Llama and the families closest to it.
+macro_rules! for_each_fixture {
+    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+        for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
+            llama "llama" llama_published "llama.published" mistral "mistral"
+            qwen2 "qwen2" qwen2_published "qwen2.published" qwen3 "qwen3");
+    };
+}
+
+/// For the other families without experts.
+macro_rules! for_each_dense_fixture {
+    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+        for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
+            minicpm "minicpm" minicpm3 "minicpm3" minicpm3_published "minicpm3.published"
+            olmo "olmo" olmo2 "olmo2" phi3small "phi3small" qwen "qwen");
+    };
+}
+
+macro_rules! for_each_expert_fixture {
+    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+        for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
+            deepseek_v2 "deepseek_v2" deepseek_v2_published "deepseek_v2.published"
+            deepseek_v3 "deepseek_v3" deepseek_v3_published "deepseek_v3.published"
+            dots1 "dots1" ernie4_5_moe "ernie4_5_moe" granitemoe "granitemoe" llama4_text "llama4_text"
+            mixtral "mixtral" olmoe "olmoe" qwen2_moe "qwen2_moe"
+            qwen3_moe "qwen3_moe" qwen3_moe_published "qwen3_moe.published");
     };
 }
 
@@ -30,6 +54,7 @@ mod clients;
 mod cluster;
 mod commands;
 mod failure;
+mod families;
 mod gpu;
 mod grpc;
 mod routing;
@@ -37,3 +62,4 @@ mod sampling;
 mod start_up;
 mod templates;
 mod text;
+mod tokenizers;

@@ -4,7 +4,7 @@ use super::blocks::{Bias, Decoder, Defaults, Keys};
 use super::{Family, qwen2};
 use crate::json::Fields;
 use crate::rope::MAX_POSITIONS;
-use crate::{Architecture, Attention, Dense, Dtype, Gate, Result};
+use crate::{Architecture, Attention, Dense, Gate, Result};
 
 pub(super) const FAMILY: Family = Family { name: "qwen", class: "QWenLMHeadModel", read };
 
@@ -56,8 +56,6 @@ fn read(config: &Fields<'_>) -> Result<Architecture> {
     }
     model.embedding.tensor.name = "transformer.wte.weight".to_owned();
     model.final_norm = decoder.norm("transformer.ln_f", hidden);
-    // The published configs name no type for their weights.
-    model.dtype = model.dtype.or(Some(Dtype::Bf16));
     // Past `seq_length` these two change rope and the scores with each sequence's length, so the context ends there.
     if config.flag("use_dynamic_ntk")?.unwrap_or(true) || config.flag("use_logn_attn")?.unwrap_or(true) {
         model.context_length = config.count("seq_length", 1..=MAX_POSITIONS)?.unwrap_or(model.context_length);
