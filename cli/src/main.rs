@@ -25,7 +25,7 @@ use std::{
 use clap::{Parser, Subcommand};
 
 use logging::LogFlags;
-use operate::{model, orders, status};
+use operate::{experts, model, orders, status};
 
 /// How long tasks have to be dropped at the exit, which logs the usage of the requests that were still open.
 const WIND_DOWN: Duration = Duration::from_millis(250);
@@ -56,6 +56,9 @@ enum Command {
     Model(model::Command),
     /// Draw a cluster's models, replicas and workers
     Status(status::Args),
+    /// Show, pin or rebalance where a model's experts are
+    #[command(subcommand)]
+    Experts(experts::Command),
     /// Move the work off a worker, or stop new requests to a replica
     Cordon(orders::Args),
     /// Undo a cordon
@@ -117,6 +120,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             Command::Worker(args) => roles::worker::run(*args).await,
             Command::Model(command) => model::run(command).await,
             Command::Status(args) => status::run(args).await,
+            Command::Experts(command) => experts::run(command).await,
             Command::Cordon(args) => orders::cordon(args).await,
             Command::Uncordon(args) => orders::uncordon(args).await,
             Command::Restart(args) => orders::restart(args).await,

@@ -11,7 +11,7 @@ const DEADLINE: Duration = Duration::from_secs(1);
 /// `None` if the coordinator at this address does not answer.
 pub async fn take(address: &str) -> Option<Pulse> {
     let first = async {
-        let pulses = rpc::coordinator_client(address).ok()?.watch(WatchRequest {}).await;
+        let pulses = rpc::coordinator_client(address).ok()?.watch(WatchRequest::default()).await;
         pulses.inspect_err(|status| rpc::warn_if_refused(address, status)).ok()?.into_inner().message().await.ok()?
     };
     timeout(DEADLINE, first).await.ok()?

@@ -7,11 +7,12 @@ use flotilla_proto::internal::{Accepts, GenerateRequest, Heartbeat, ReplicaPulse
 use tokio::sync::watch;
 
 use super::Session;
-use crate::{lock, metrics::Load};
+use crate::{experts::Desk, lock, metrics::Load};
 
 /// One replica under one revision of its assignment.
 pub struct Station {
     pub assignment: Assignment,
+    pub experts: Option<Desk>,
     state: Mutex<State>,
     changes: watch::Sender<()>,
 }
@@ -41,7 +42,7 @@ impl Station {
             ..ReplicaRecord::default()
         };
         let state = Mutex::new(State { record, session: None, ranks: Vec::new(), takes_new_work: true, load: Load::default() });
-        Self { assignment, state, changes }
+        Self { experts: Desk::new(&assignment), assignment, state, changes }
     }
 
     pub fn begin_epoch(&self) -> Epoch {
@@ -116,7 +117,8 @@ impl Station {
         record
     }
 
-    pub fn pulse(&self) -> ReplicaPulse {
+    pub fn pulse(&self, expert_counts: bool) -> ReplicaPulse {
+        let experts = self.experts.as_ref().map(|desk| desk.pulse(expert_counts));
         let State { record, session, ranks, takes_new_work, load } = &*lock(&self.state);
         let accepts = match session {
             None => Accepts::Nothing,
@@ -134,7 +136,13 @@ impl Station {
             context_length: record.context_length,
             sequences: session.as_ref().map_or(0, |session| count(session.sequences())),
             capacity: session.as_ref().map_or(0, |session| count(session.limits().sequences)),
-            max_running: self.assignment.model.options.max_num_seqs,
+            max_running: self
+                .assignment
+                .model
+                .options
+                .max_num_seqs
+                .saturating_mul(self.assignment.split().attention_groups),
+            experts,
             ranks: ranks.clone(),
             waiting: load.waiting.get() as u32,
             kv_pages: load.pages.get() as u32,

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use tokio::process::Child;
 
 use crate::process::supervised;
-use crate::{Api, Process, eventually};
+use crate::{Api, Process, eventually, run};
 
 pub struct Etcd {
     pub url: String,

@@ -39,7 +39,7 @@ impl Meter {
     }
 
     pub fn submitted(&mut self, step: &Step, now: Instant) {
-        self.in_flight.push_back((now, Notes::of(step)));
+        self.in_flight.push_back((now, Notes::of(step, &self.spans.placement)));
     }
 
     /// The oldest step has run. It began when it was submitted, or when the one before it ended.

@@ -81,7 +81,8 @@ impl<B: Backend> Rank<B> {
     }
 
     pub fn has_peers(&self) -> bool {
-        self.groups.tensor.is_some() || self.groups.upstream.is_some() || self.groups.downstream.is_some()
+        let groups = &self.groups;
+        [&groups.tensor, &groups.exchange, &groups.upstream, &groups.downstream].iter().any(|group| group.is_some())
     }
 
     /// The group that a failed collective belongs to. A GPU reports the failure later, without naming it.

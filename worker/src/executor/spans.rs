@@ -31,13 +31,13 @@ struct Stretch {
 }
 
 pub struct Spans {
-    placement: Placement,
+    pub placement: Placement,
     slots: HashMap<u32, Traced>,
 }
 
 impl Notes {
-    pub fn of(step: &Step) -> Option<Self> {
-        let batch = step.batches.first().filter(|_| trace::is_on())?;
+    pub fn of(step: &Step, placement: &Placement) -> Option<Self> {
+        let batch = step.batches.get(placement.attention_group as usize).filter(|_| trace::is_on())?;
         let traced = batch.admitted.iter().filter(|admission| !admission.traceparent.is_empty());
         Some(Self {
             dropped: batch.dropped_slots.clone(),
