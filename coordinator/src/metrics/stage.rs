@@ -25,9 +25,9 @@ struct Rank {
 impl Stages {
     /// The counts go on from epoch to epoch while the layout stays.
     pub fn lay_out(&mut self, replica: &Assignment) {
-        if (self.width, self.ranks.len()) != (replica.tp as usize, replica.workers.len()) {
+        if (self.width, self.ranks.len()) != (replica.split().width(), replica.workers.len()) {
             let rank = |_| Rank { steps: Histogram::new(STEP_TIMES).into(), idle_micros: 0, collective_micros: None };
-            *self = Self { width: replica.tp as usize, ranks: replica.workers.iter().map(rank).collect() };
+            *self = Self { width: replica.split().width(), ranks: replica.workers.iter().map(rank).collect() };
         }
     }
 

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use tokio::process::Child;
 
 use crate::process::supervised;
-use crate::{Api, Process, eventually, run};
+use crate::{Api, Process, eventually};
 
 pub struct Etcd {
     pub url: String,
