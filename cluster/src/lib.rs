@@ -3,6 +3,7 @@
 mod backoff;
 mod handle;
 pub mod monitoring;
+pub mod placement;
 mod records;
 pub mod report;
 pub mod rpc;

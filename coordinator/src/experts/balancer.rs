@@ -3,7 +3,8 @@
 use flotilla_cluster::{ExpertLayout, LayerExperts};
 
 use super::{
-    counts::{Counts, copies, imbalance, rank_loads},
+    counts::{Counts, copies, rank_loads},
+    imbalance,
     placement::{arrivals, sorted},
 };
 

@@ -59,9 +59,3 @@ pub fn rank_loads(layer: &LayerExperts, tokens: &[u64]) -> Vec<f64> {
     let share = |&expert: &u32| tokens[expert as usize] as f64 / copies[expert as usize] as f64;
     layer.ranks.iter().map(|held| held.iter().map(share).fold(0.0, |sum, more| sum + more)).collect()
 }
-
-/// The busiest rank's load over the mean; `None` with no load.
-pub fn imbalance(loads: &[f64]) -> Option<f64> {
-    let total: f64 = loads.iter().sum();
-    (total > 0.0).then(|| loads.iter().copied().fold(0.0, f64::max) * loads.len() as f64 / total)
-}

@@ -10,7 +10,8 @@ use flotilla_proto::internal::{ExpertPulse, ExpertUse, LayerPulse};
 use super::{
     balancer::initial,
     counts::{Counts, rank_loads},
-    placement::{in_force, sorted},
+    in_force,
+    placement::{sorted},
 };
 use crate::lock;
 

@@ -1,4 +1,4 @@
-//! Which rank holds which expert: the rules of a placement, the balancer, and a replica's moves from one to the next.
+//! Which rank holds which expert: the balancer, and a replica's moves from one to the next.
 
 mod balancer;
 mod counts;
@@ -11,8 +11,8 @@ mod placement;
 mod tests;
 
 pub use balancer::{Eagerness, Rebalanced, initial, rebalance};
-pub use counts::{Counts, imbalance, rank_loads};
+pub use counts::{Counts, rank_loads};
 pub(crate) use desk::Desk;
 pub(crate) use mover::Mover;
 pub(crate) use placement::to_wire;
-pub use placement::{Invalid, check, in_force};
+pub use flotilla_cluster::placement::{Invalid, check, imbalance, in_force};

@@ -17,7 +17,7 @@ async fn bare_calls(url: &str) -> [Option<Status>; 4] {
     let channel = Channel::from_shared(url.to_owned()).unwrap().connect().await.unwrap();
     let (mut coordinator, mut worker) = (CoordinatorClient::new(channel.clone()), WorkerClient::new(channel));
     [
-        failure(coordinator.watch(WatchRequest {}).await).await,
+        failure(coordinator.watch(WatchRequest::default()).await).await,
         failure(coordinator.generate(GenerateRequest::default()).await).await,
         failure(worker.control(stream::empty()).await).await,
         worker.fetch(FetchRequest::default()).await.err(),

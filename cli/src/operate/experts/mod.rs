@@ -15,7 +15,6 @@ use tokio::time::sleep;
 use super::table::printable;
 use crate::flags::EtcdFlags;
 use report::Report;
-pub use report::mean_imbalance;
 use subject::Subject;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);

@@ -1,5 +1,6 @@
 //! What `experts show` says of one placement. As JSON, its fields and their values are public.
 
+use flotilla_cluster::placement::mean_imbalance;
 use flotilla_coordinator::experts::{imbalance, rank_loads};
 use serde::Serialize;
 
@@ -29,12 +30,6 @@ struct Layer<'a> {
     imbalance: Option<f64>,
     rank_tokens: Vec<f64>,
     tokens: &'a [u64],
-}
-
-/// Over the layers that have counted any tokens.
-pub fn mean_imbalance(layers: impl Iterator<Item = Option<f64>>) -> Option<f64> {
-    let known: Vec<_> = layers.flatten().collect();
-    (!known.is_empty()).then(|| known.iter().sum::<f64>() / known.len() as f64)
 }
 
 impl<'a> Report<'a> {

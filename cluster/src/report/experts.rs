@@ -1,11 +1,10 @@
 //! What `status` says of a replica's experts. As JSON, its fields and their values are public.
 
-use flotilla_cluster::{Assignment, View};
-use flotilla_coordinator::experts::{imbalance, in_force};
 use flotilla_proto::internal::{LayerPulse, ReplicaPulse};
 use serde::Serialize;
 
-use crate::operate::experts::mean_imbalance;
+use crate::placement::{imbalance, in_force, mean_imbalance};
+use crate::{Assignment, View};
 
 #[derive(Serialize)]
 pub struct Experts {
