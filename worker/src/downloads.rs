@@ -1,11 +1,11 @@
 //! Brings checkpoints into this machine's cache. A download outlives the epoch that asked for it.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use flotilla_models::{Checkpoint, Files, Progress};
-use tokio::runtime::Handle;
+use tokio::runtime;
 use tokio::sync::watch;
 
 use crate::error::{Error, Result};
@@ -25,9 +25,8 @@ pub struct Wanted {
     pub files: Files,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Downloads {
-    runtime: Handle,
     running: Arc<Mutex<HashMap<Wanted, Running>>>,
 }
 
@@ -53,10 +52,6 @@ impl Wanted {
 }
 
 impl Downloads {
-    pub fn new(runtime: Handle) -> Self {
-        Self { runtime, running: Arc::default() }
-    }
-
     /// Starts or joins the download, unless the files are here already. It reads the disk.
     pub fn request(&self, wanted: &Wanted) -> Result<Option<Download>> {
         match wanted.open() {
@@ -64,12 +59,23 @@ impl Downloads {
             opened => return opened.map(|_| None),
         }
         let mut running = lock(&self.running);
-        let running = running.entry(wanted.clone()).or_insert_with(|| {
-            let (outcome, progress) = (watch::Sender::new(None), Progress::default());
-            self.runtime.spawn(self.clone().run(wanted.clone(), outcome.clone(), progress.clone()));
-            Running { outcome, progress }
-        });
+        let running = match running.entry(wanted.clone()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(
+                self.start(wanted.clone())
+                    .map_err(|error| Error::Setup(format!("cannot start a download: {error}")))?,
+            ),
+        };
         Ok(Some(Download { outcome: running.outcome.subscribe(), progress: running.progress.clone() }))
+    }
+
+    /// On a thread of its own: TLS and a slow disk must delay neither heartbeats nor steps.
+    fn start(&self, wanted: Wanted) -> std::io::Result<Running> {
+        let (outcome, progress) = (watch::Sender::new(None), Progress::default());
+        let download = self.clone().run(wanted, outcome.clone(), progress.clone());
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        std::thread::Builder::new().name("download".into()).spawn(move || runtime.block_on(download))?;
+        Ok(Running { outcome, progress })
     }
 
     async fn run(self, wanted: Wanted, outcome: watch::Sender<Outcome>, progress: Progress) {

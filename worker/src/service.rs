@@ -38,7 +38,7 @@ pub(crate) async fn serve_with(
     execute: impl FnOnce(&Activity, &Receiver<Order>) + Send + 'static,
     shutdown: impl Future<Output = ()>,
 ) -> Result<()> {
-    let activity = Arc::new(Activity::new(Downloads::new(tokio::runtime::Handle::current())));
+    let activity = Arc::new(Activity::new(Downloads::default()));
     let (orders, queue) = mpsc::channel();
     let gate = Gate { highest: Epoch::default(), holder: None, orders, activity: Arc::clone(&activity) };
     let executor_ended = CancellationToken::new();
