@@ -70,7 +70,7 @@ type Decision = (Option<ExpertPlacement>, String);
 pub async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Show(target) => {
-            let subjects = subject::find(&target.etcd.connect().snapshot().await?, target.name.as_deref()).await?;
+            let subjects = subject::find(&target.etcd.connect()?.snapshot().await?, target.name.as_deref()).await?;
             target
                 .print(&subjects, || subjects.iter().map(|it| Report::new(it).text()).collect::<Vec<_>>().join("\n\n"))
         }
@@ -130,7 +130,7 @@ impl Change {
         ranks: Option<usize>,
         decide: impl Fn(&Subject) -> anyhow::Result<Decision>,
     ) -> anyhow::Result<()> {
-        let (cluster, name) = (self.target.etcd.connect(), self.target.name.as_deref());
+        let (cluster, name) = (self.target.etcd.connect()?, self.target.name.as_deref());
         let news = loop {
             match store(&cluster, name, ranks, &decide).await {
                 Err(error) if matches!(error.downcast_ref(), Some(StoreError::Conflict)) => {}
