@@ -26,7 +26,7 @@ impl Checkpoint {
         let checkpoint = Self { folder: Arc::new(TempDir::with_prefix("flotilla modèle ").unwrap()) };
         for entry in fs::read_dir(&source).unwrap_or_else(|error| panic!("{}: {error}", source.display())) {
             let name = entry.unwrap().file_name().into_string().unwrap();
-            if ![weights::RECIPE, weights::STORED, "expected.json"].contains(&name.as_str()) {
+            if ![weights::RECIPE, weights::STORED, "expected.json", "images"].contains(&name.as_str()) {
                 checkpoint.write(&name, fs::read(source.join(&name)).unwrap());
             }
         }

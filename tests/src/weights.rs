@@ -115,7 +115,8 @@ fn unit(seed: u64, index: u64) -> f32 {
 /// Writes the safetensors files that `fixture` describes into `out`.
 pub(crate) fn materialise(fixture: &Path, out: &Path) {
     let recipe: Recipe = read_json(&fixture.join(RECIPE));
-    let stored = read(&fixture.join(STORED));
+    // A model whose norms have no weights stores nothing.
+    let stored = Some(fixture.join(STORED)).filter(|path| path.exists()).map(|path| read(&path)).unwrap_or_default();
     for (file, entries) in recipe.files {
         let (mut tensors, mut bytes) = (Tensors::new(), Vec::new());
         for (name, entry) in entries {
