@@ -18,8 +18,8 @@ use super::step::SpanRows;
 use super::team::Team;
 use crate::{Error, Expansion, LatentInputs, LatentShape, PAGE_TOKENS, Result};
 
-/// Queries in one task, counting each head of each token.
-const TASK_QUERIES: usize = 2 * TILE_ROWS;
+/// Queries that are scored together. It divides the [`LANES`] queries that a task may have.
+const TILE_QUERIES: usize = 4;
 
 pub fn check(shape: &LatentShape) -> Result<()> {
     let LatentShape { heads, latent_size, rope_size, key_size, value_size, scale } = *shape;
@@ -51,8 +51,6 @@ pub fn store(
             rotate(key, turns);
             let lane = position % PAGE_TOKENS;
             for (vector, &element) in pool.page_mut(span.pages[position / PAGE_TOKENS]).iter_mut().zip(&token) {
-                // Whole vectors are summed, and zero times what another sequence left need not be zero.
-                vector[lane..].fill(0.0);
                 vector[lane] = element;
             }
         }
@@ -71,9 +69,10 @@ impl Attend<'_> {
     pub fn write(&self, team: &mut Team, instructions: InstructionSet, spans: &[SpanRows], out: &mut Rows) {
         let LatentShape { heads, latent_size, key_size, value_size, .. } = *self.shape;
         let work = |span: &SpanRows| span.rows.len() * (2 * (span.position + span.rows.len()) + key_size + value_size);
-        let tasks = spans
-            .iter()
-            .flat_map(|span| pieces(0..span.rows.len() * heads, TASK_QUERIES).map(move |queries| (span, queries)));
+        let queries = |span: &SpanRows| span.rows.len() * heads;
+        let thread_queries = spans.iter().map(queries).sum::<usize>().div_ceil(team.threads());
+        let task_queries = thread_queries.next_multiple_of(TILE_QUERIES).clamp(TILE_QUERIES, LANES);
+        let tasks = spans.iter().flat_map(|span| pieces(0..queries(span), task_queries).map(move |part| (span, part)));
         let out = &SharedRows::new(out);
         team.for_each(spans.iter().map(work).sum::<usize>() * heads * latent_size, tasks, |(span, queries)| {
             instructions.run(Task { attend: self, span, queries, out });
@@ -111,21 +110,28 @@ impl Task<'_> {
     #[inline(always)]
     fn attend<S: Simd, W: Element>(&self, simd: S, weights: &Panel<W>) {
         let SpanRows { rows, position, .. } = self.span;
-        for tile in pieces(self.queries.clone(), TILE_ROWS) {
-            // A short tile repeats its last query.
-            let queries: [Query; TILE_ROWS] = std::array::from_fn(|place| {
-                let index = (tile.start + place).min(tile.end - 1);
-                let token = index % rows.len();
-                Query { row: rows.start + token, head: index / rows.len(), end: position + token + 1 }
-            });
-            let mut latents = [const { Vec::new() }; TILE_ROWS];
-            for (latent, query) in latents.iter_mut().zip(&queries) {
-                *latent = self.absorb(simd, weights, query);
-            }
-            self.mix(simd, &queries, &mut latents);
-            for (latent, query) in latents.iter().zip(&queries).take(tile.len()) {
-                self.expand(simd, weights, query, latent);
-            }
+        let query = |index: usize| {
+            let token = index % rows.len();
+            Query { row: rows.start + token, head: index / rows.len(), end: position + token + 1 }
+        };
+        let queries: Vec<Query> = self.queries.clone().map(query).collect();
+        let end = queries.iter().fold(0, |end, query| query.end.max(end));
+        let pages = &self.span.pages[..end.div_ceil(PAGE_TOKENS)];
+        let pages: Vec<_> = pages.iter().map(|&page| self.attend.pool.page(page)).collect();
+
+        let mut absorbed = Vec::new();
+        for query in &queries {
+            absorbed.push(self.absorb(simd, weights, query));
+        }
+        let mut shares = vec![[0.0; LANES]; end];
+        for (lane, (scores, query)) in score(simd, &absorbed, &pages).iter_mut().zip(&queries).enumerate() {
+            let seen = &mut scores.as_flattened_mut()[..query.end];
+            let total = exponentiate(seen, self.attend.shape.scale);
+            shares.iter_mut().zip(seen).for_each(|(shares, weight)| shares[lane] = *weight / total);
+        }
+        let means = mix(simd, &shares, &pages, self.attend.shape.latent_size);
+        for (lane, query) in queries.iter().enumerate() {
+            self.expand(simd, weights, query, &means.iter().map(|means| means[lane]).collect::<Vec<_>>());
         }
     }
 
@@ -141,38 +147,10 @@ impl Task<'_> {
         let mut absorbed = Vec::with_capacity(latent_size + rope_size);
         for column in 0..latent_size {
             let vectors = panels.clone().map(|panel| &weights[panel * latent_size + column]);
-            absorbed.extend(sum_lanes(simd, [&lanes], vectors));
+            absorbed.push(sum_lanes(simd, &lanes, vectors));
         }
         absorbed.extend(&values[key_size..]);
         absorbed
-    }
-
-    /// Replaces each absorbed query by the weighted mean of the latents that it sees.
-    #[inline(always)]
-    fn mix<S: Simd>(&self, simd: S, queries: &[Query; TILE_ROWS], latents: &mut [Vec<f32>; TILE_ROWS]) {
-        let Attend { shape, pool, .. } = self.attend;
-        let end = queries.iter().fold(0, |end, query| query.end.max(end));
-        let pages: Vec<_> = self.span.pages[..end.div_ceil(PAGE_TOKENS)].iter().map(|&page| pool.page(page)).collect();
-        let mut scores: [_; TILE_ROWS] = std::array::from_fn(|_| Vec::with_capacity(pages.len()));
-        for page in &pages {
-            let mut sums = [[simd.splat(0.0)]; TILE_ROWS];
-            accumulate(simd, &mut sums, latents.each_ref().map(Vec::as_slice), [page], None);
-            for (scores, [sums]) in scores.iter_mut().zip(sums) {
-                scores.push(simd.store(sums));
-            }
-        }
-        let mut totals = [0.0; TILE_ROWS];
-        for ((scores, query), total) in scores.iter_mut().zip(queries).zip(&mut totals) {
-            let (seen, unseen) = scores.as_flattened_mut().split_at_mut(query.end);
-            unseen.fill(0.0);
-            *total = exponentiate(seen, shape.scale);
-        }
-        for column in 0..shape.latent_size {
-            let sums = sum_lanes(simd, scores.each_ref().map(Vec::as_slice), pages.iter().map(|page| &page[column]));
-            for ((latent, sum), total) in latents.iter_mut().zip(sums).zip(totals) {
-                latent[column] = sum / total;
-            }
-        }
     }
 
     #[allow(unsafe_code)]
@@ -190,4 +168,40 @@ impl Task<'_> {
         let cells = unsafe { self.out.cells(query.row, query.head * value_size..(query.head + 1) * value_size) };
         cells.copy_from_slice(&values[first_row % LANES..][..value_size]);
     }
+}
+
+/// For each query, a vector for each page.
+#[inline(always)]
+fn score<S: Simd>(simd: S, absorbed: &[Vec<f32>], pages: &[&Panel<f32>]) -> Vec<Vec<[f32; LANES]>> {
+    let mut scores: Vec<_> = absorbed.iter().map(|_| Vec::with_capacity(pages.len())).collect();
+    for page in pages {
+        for (tile, scores) in absorbed.chunks(TILE_QUERIES).zip(scores.chunks_mut(TILE_QUERIES)) {
+            // A short tile repeats its last query.
+            let inputs = std::array::from_fn(|place| &tile[place.min(tile.len() - 1)][..]);
+            let mut sums = [[simd.splat(0.0)]; TILE_QUERIES];
+            accumulate(simd, &mut sums, inputs, [page], None);
+            for (scores, [sums]) in scores.iter_mut().zip(sums) {
+                scores.push(simd.store(sums));
+            }
+        }
+    }
+    scores
+}
+
+/// The weighted means of the latents. In `shares`, for each token, and in the result, a query has a lane.
+#[inline(always)]
+fn mix<S: Simd>(simd: S, shares: &Panel<f32>, pages: &[&Panel<f32>], latent_size: usize) -> Vec<[f32; LANES]> {
+    let mut means = Vec::with_capacity(latent_size);
+    for elements in pieces(0..latent_size, TILE_ROWS) {
+        let mut sums = [[simd.splat(0.0)]; TILE_ROWS];
+        // The shares end before what another sequence left in the last page.
+        for (page, shares) in pages.iter().zip(shares.chunks(PAGE_TOKENS)) {
+            let inputs = std::array::from_fn(|place| &page[(elements.start + place).min(elements.end - 1)][..]);
+            accumulate(simd, &mut sums, inputs, [shares], None);
+        }
+        for [sums] in &sums[..elements.len()] {
+            means.push(simd.store(*sums));
+        }
+    }
+    means
 }

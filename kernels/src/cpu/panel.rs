@@ -43,27 +43,20 @@ pub fn accumulate<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
 /// A product in the other direction, along one column of several panels: the sum, over `vectors` and their lanes, of
 /// each value times its place's input.
 #[inline(always)]
-pub fn sum_lanes<'a, S: Simd, W: Element, const ROWS: usize>(
+pub fn sum_lanes<'a, S: Simd, W: Element>(
     simd: S,
-    inputs: [&Panel<f32>; ROWS],
+    inputs: &Panel<f32>,
     vectors: impl Iterator<Item = &'a [W; LANES]>,
-) -> [f32; ROWS] {
-    let mut sums = [simd.splat(0.0); ROWS];
-    for (place, vector) in vectors.enumerate() {
-        let vector = W::load(simd, vector);
-        for (sum, input) in sums.iter_mut().zip(inputs) {
-            *sum = simd.multiply_add(simd.load_f32(&input[place]), vector, *sum);
+) -> f32 {
+    let mut sums = simd.splat(0.0);
+    for (input, vector) in inputs.iter().zip(vectors) {
+        sums = simd.multiply_add(simd.load_f32(input), W::load(simd, vector), sums);
+    }
+    let mut lanes = simd.store(sums);
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
         }
     }
-    let mut totals = [0.0; ROWS];
-    for (total, sum) in totals.iter_mut().zip(sums) {
-        let mut lanes = simd.store(sum);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] += lanes[lane + half];
-            }
-        }
-        *total = lanes[0];
-    }
-    totals
+    lanes[0]
 }
