@@ -67,6 +67,7 @@ impl InstantWorker {
                     let command = command?;
                     epoch = command.epoch;
                     match command.kind? {
+                        command::Kind::PrepareExperts(_) | command::Kind::SwitchExperts(_) => unreachable!("the model is dense"),
                         command::Kind::Load(_) => report::Kind::Loaded(Loaded::default()),
                         command::Kind::Join(_) => report::Kind::Joined(Joined { page_capacity: PAGES }),
                         command::Kind::Allocate(_) => report::Kind::Ready(Ready::default()),

@@ -122,7 +122,7 @@ pub struct LayerExperts {
     pub ranks: Vec<Vec<u32>>,
 }
 
-/// The leader's copy of the last placement that was valid. It takes the place of one that is not.
+/// A copy of the last placement that was valid. It takes the place of one that is not.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProvenPlacement(pub ExpertPlacement);
 

@@ -1,12 +1,14 @@
 //! What a model asks of a worker, worked out once so that planning is plain arithmetic.
 
+use std::collections::BTreeSet;
+
 use flotilla_cluster::{Dtype as AskedDtype, ExpertLayout, ModelOptions, Split};
 use flotilla_models::{Architecture, Dtype};
 use flotilla_proto::internal;
 
 use super::{
     Hardware, Layout, LayoutError, Worker, splits,
-    width::{Costs, Width},
+    width::{Costs, LayerKinds, Width},
 };
 
 const PAGE_TOKENS: u64 = internal::PAGE_TOKENS as u64;
@@ -27,6 +29,8 @@ pub struct Demand {
     pub(super) split: Option<Split>,
     pub(super) pp: Option<u32>,
     pub(super) widths: Vec<Width>,
+    /// Of those that have several attention groups.
+    pub(super) attention_group_widths: BTreeSet<u32>,
     /// The tokens of KV without which a replica cannot run, with which it is roomy, and past which it gains nothing.
     pub(super) least_tokens: u64,
     pub(super) roomy_tokens: u64,
@@ -68,6 +72,7 @@ impl Demand {
                 options.redundant_experts
             )));
         }
+        let grouped = widths.iter().filter(|width| width.split.attention_groups > 1);
         let expert_layers = || model.expert_layers().map(|(layer, _)| layer).collect();
         let pinned = options.kv_pages.map(|pages| u64::from(pages.max(1)) * PAGE_TOKENS);
         let in_pages = |tokens: u32| u64::from(tokens.max(1)).next_multiple_of(PAGE_TOKENS);
@@ -75,6 +80,7 @@ impl Demand {
             layers,
             split,
             pp: options.pp,
+            attention_group_widths: grouped.map(|width| width.split.tp).collect(),
             widths,
             least_tokens: pinned.unwrap_or(PAGE_TOKENS),
             roomy_tokens: pinned.unwrap_or(in_pages(max_model_len.min(ROOMY_TOKENS))),
@@ -170,10 +176,11 @@ impl Demand {
 fn widths(model: &Architecture, options: &ModelOptions, pinned: Option<Split>) -> Vec<Width> {
     let mut splits = splits::unasked(model, options);
     splits.extend(pinned.filter(|pinned| !splits.contains(pinned)));
+    let kinds = LayerKinds::new(model);
     let width = |split| {
         let layout = splits::stage_layout(split, options.redundant_experts).ok()?;
         let is_allowed = pinned.map_or_else(|| splits::is_allowed(split, options), |pinned| pinned == split);
-        model.check_layout(layout).is_ok().then(|| Width::new(model, split, layout, is_allowed))
+        model.check_layout(layout).is_ok().then(|| Width::new(model, &kinds, split, layout, is_allowed))
     };
     let mut widths: Vec<_> = splits.into_iter().filter_map(width).collect();
     widths.sort_by_key(|width| (width.split.width(), width.drawbacks));

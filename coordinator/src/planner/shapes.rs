@@ -1,6 +1,6 @@
 //! The best shape for a replica among the workers of one family, and which of them take it.
 
-use std::{borrow::Cow, cell::OnceCell, cmp::Reverse, collections::BTreeSet};
+use std::{borrow::Cow, cell::OnceCell, cmp::Reverse};
 
 use super::{
     Layout,
@@ -19,9 +19,7 @@ pub struct Choices<'a> {
 
 impl<'a> Choices<'a> {
     pub fn new(placer: &'a Placer<'a>, seats: &'a [Seat], tensor: Tensor) -> Self {
-        let grouped = placer.demand.allowed_widths().filter(|width| width.split.attention_groups > 1);
-        let widths: BTreeSet<_> = grouped.map(|width| width.split.tp).collect();
-        let spanning = widths.into_iter().map(|tp| (tp, OnceCell::new())).collect();
+        let spanning = placer.demand.attention_group_widths.iter().map(|&tp| (tp, OnceCell::new())).collect();
         Self { hosted: Candidates::new(placer, Cow::Borrowed(seats), tensor), spanning }
     }
 

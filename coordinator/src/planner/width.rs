@@ -1,6 +1,6 @@
 //! What the fullest rank of a stage holds under one split: in values, and then in bytes on one kind of hardware.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use flotilla_cluster::Split;
 use flotilla_models::{Architecture, Layer, Mixer, Shard, StageLayout, StageRank};
@@ -55,17 +55,46 @@ pub(super) struct Costs<'a> {
     pub utilization: f64,
 }
 
-impl Width {
-    pub fn new(model: &Architecture, split: Split, layout: StageLayout, is_allowed: bool) -> Self {
-        let most = |measure: &dyn Fn(StageRank) -> u64| layout.ranks().map(measure).max().unwrap_or(0);
-        let of_layers = |measure: &dyn Fn(&Layer, StageRank) -> u64| {
-            model.layers.iter().map(|layer| most(&|rank| measure(layer, rank))).max().unwrap_or(0)
+/// A model has few sizes of layer, so each is worked out once.
+pub(super) struct LayerKinds<'a> {
+    examples: Vec<&'a Layer>,
+    of_layer: Vec<usize>,
+}
+
+impl<'a> LayerKinds<'a> {
+    pub fn new(model: &'a Architecture) -> Self {
+        let (mut examples, mut kinds) = (Vec::new(), BTreeMap::new());
+        let kind = |layer: &'a Layer| {
+            let size = (layer.values(StageRank::ALONE), layer.kv_values(StageRank::ALONE), layer.experts().is_some());
+            *kinds.entry(size).or_insert_with(|| {
+                examples.push(layer);
+                examples.len() - 1
+            })
         };
+        let of_layer = model.layers.iter().map(kind).collect();
+        Self { examples, of_layer }
+    }
+}
+
+impl Width {
+    pub fn new(
+        model: &Architecture,
+        kinds: &LayerKinds<'_>,
+        split: Split,
+        layout: StageLayout,
+        is_allowed: bool,
+    ) -> Self {
+        // Attention groups are alike, and none is narrower than an expert rank.
+        let ranks = || layout.ranks().take(layout.attention_ranks());
+        let most = |measure: &dyn Fn(StageRank) -> u64| ranks().map(measure).max().unwrap_or(0);
+        let of_layers = |measure: &dyn Fn(&Layer, StageRank) -> u64| {
+            kinds.examples.iter().map(|layer| most(&|rank| measure(layer, rank))).max().unwrap_or(0)
+        };
+        let sizes: Vec<_> = kinds.examples.iter().map(|layer| most(&|rank| layer.values(rank))).collect();
         let mut running = vec![(0_u64, 0)];
-        for (index, layer) in model.layers.iter().enumerate() {
-            let (values, with_experts) = running[index];
-            let values = values.saturating_add(most(&|rank| layer.values(rank)));
-            running.push((values, with_experts + usize::from(layer.experts().is_some())));
+        for (index, &kind) in kinds.of_layer.iter().enumerate() {
+            let ((values, with_experts), has_experts) = (running[index], kinds.examples[kind].experts().is_some());
+            running.push((values.saturating_add(sizes[kind]), with_experts + usize::from(has_experts)));
         }
         let end = model.layers.len();
         let head = |rank| model.weight_bytes(&Shard { layers: end..end, rank }, flotilla_models::Dtype::Bf16) / 2;
@@ -96,7 +125,7 @@ impl Width {
             is_tied: model.head.is_tied(),
             gpu_kv: of_layers(&gpu_kv_values),
             cpu_kv: of_layers(&cpu_kv_values),
-            activations_per_token: model.layers.iter().map(|it| activations(model, it, layout)).max().unwrap_or(0),
+            activations_per_token: kinds.examples.iter().map(|it| activations(model, it, layout)).max().unwrap_or(0),
         }
     }
 }

@@ -78,7 +78,8 @@ async fn rebalancing_evens_out_unseen_text_and_the_planner_knows_the_memory() {
     cluster.add_router("").await;
     cluster.add_coordinator("--rebalance-interval off").await;
     let workers = cluster.add_workers(RANKS, "").await;
-    let memory = |cluster: &Cluster| workers.iter().map(|it| cluster.node(it).process.resident_bytes()).collect::<Vec<_>>();
+    let memory =
+        |cluster: &Cluster| workers.iter().map(|it| cluster.node(it).process.resident_bytes()).collect::<Vec<_>>();
     let idle = memory(&cluster);
     cluster.operate(&format!("model add {model} --served-model-name {MODEL}")).await.success();
     cluster.await_replicas(1).await;

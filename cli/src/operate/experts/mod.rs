@@ -8,7 +8,7 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
-use flotilla_cluster::{Batch, Cluster, ExpertPlacement, store::StoreError};
+use flotilla_cluster::{Batch, Cluster, ExpertPlacement, LayerExperts, ProvenPlacement, store::StoreError};
 use flotilla_coordinator::experts::{self, Eagerness};
 use tokio::time::sleep;
 
@@ -91,7 +91,7 @@ fn set_pinned(Subject { placement, .. }: &Subject, pinned: bool) -> Decision {
     (Some(ExpertPlacement { pinned, reason, ..placement.clone() }), format!("{verb} {}", placement.id))
 }
 
-fn pin(subject: &Subject, given: &[flotilla_cluster::LayerExperts]) -> anyhow::Result<Decision> {
+fn pin(subject: &Subject, given: &[LayerExperts]) -> anyhow::Result<Decision> {
     let kept = subject.placement.layers.iter().filter(|old| given.iter().all(|new| new.layer != old.layer));
     let mut layers: Vec<_> = kept.chain(given).cloned().collect();
     layers.sort_by_key(|layer| layer.layer);
@@ -174,7 +174,9 @@ async fn store(
         let (placement, line) = decide(subject)?;
         if let Some(placement) = placement {
             batch.require::<ExpertPlacement>(&placement.id, view.revision_of::<ExpertPlacement>(&placement.id));
-            batch.put(&ExpertPlacement { refused: None, ..placement });
+            let placement = ExpertPlacement { refused: None, ..placement };
+            batch.put(&placement);
+            batch.put(&ProvenPlacement(placement));
         }
         news.push(printable(&line));
     }

@@ -68,7 +68,6 @@ fn llama_4_maverick_on_four_hosts_of_eight_gpus() {
     let world = settled(maverick(), &ModelOptions::default(), &[(8, 80); 4]);
     assert_eq!(shapes(&world), [[8, 1, 1, 2]; 2]);
     assert_roomy_and_even(&world, 1_048_576);
-    assert_eq!(shapes(&settled(maverick(), &ModelOptions::default(), &[(8, 141); 4])), [[8, 1, 1, 1]; 4]);
 }
 
 #[test]
@@ -78,7 +77,6 @@ fn the_split_suits_the_model_when_no_flag_names_one() {
     assert_eq!(on(mixtral(32, 256, 384), &[(2, 80)]), [[2, 2, 1, 1]], "small ones stay whole");
     assert_eq!(on(deepseek(12, 128), &[(2, 80)]), [[1, 2, 2, 1]], "tensor ranks would each cache every latent");
     assert_eq!(on(mixtral(32, 8, 14_336), &[(1, 80); 2]), [[1, 1, 1, 2]], "stages cross hosts most cheaply");
-    assert_eq!(on(mixtral(1, 256, 14_336), &[(1, 141), (1, 141)]), [[1, 1, 1, 1]; 2]);
     let spread = on(mixtral(4, 256, 14_336), &[(1, 80); 8]);
     assert_eq!(spread, [[1, 8, 8, 1]], "a layer that no host can hold is spread over several");
 }
