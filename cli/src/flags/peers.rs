@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use flotilla_cluster::security::{ClusterSecret, Identity, MutualTls, PeerSecurity, Secret};
 
-use super::secrets::CLUSTER_SECRET;
+use super::secrets::{CLUSTER_SECRET, refuse_flags};
 
 #[derive(clap::Args)]
 pub struct PeerFlags {
@@ -46,6 +46,7 @@ impl PeerFlags {
     }
 
     pub fn load(&self) -> anyhow::Result<PeerSecurity> {
+        refuse_flags("--cluster-secret", &self.cluster_secret)?;
         let from_file = || self.cluster_secret_file.clone().map(ClusterSecret::load);
         let secret = self.cluster_secret.as_ref().map(ClusterSecret::new).or_else(from_file).transpose()?;
         let tls = match [&self.cluster_tls_cert_file, &self.cluster_tls_key_file, &self.cluster_tls_ca_file]

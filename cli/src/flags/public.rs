@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use flotilla_cluster::security::{Identity, Secret};
 use flotilla_router::{Listeners, auth::ApiKeys};
 
+use super::secrets::refuse_flags;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Security")]
 pub struct PublicFlags {
@@ -31,6 +33,7 @@ impl PublicFlags {
     }
 
     pub fn guard(&self, listeners: &mut Listeners) -> anyhow::Result<()> {
+        refuse_flags("--api-key", &self.api_key)?;
         let address = listeners.http_address().ip();
         if !self.api_key.is_empty() || self.api_keys_file.is_some() {
             listeners.require_keys(ApiKeys::load(&self.api_key, self.api_keys_file.clone())?);

@@ -52,7 +52,7 @@ pub async fn answer(stream: &mut (impl AsyncRead + AsyncWrite + Unpin), keys: &[
     }
     let own = nonce()?;
     send(stream, &[&[Reply::Challenge as u8], &own]).await?;
-    let proof = receive(stream).await.map_err(|_| refusal("it did not prove the cluster secret"))?;
+    let proof = receive(stream).await?;
     match keys.iter().find(|key| hmac::verify(key, &claim(CALLER, &theirs, &own), &proof).is_ok()) {
         Some(key) => {
             let proof = hmac::sign(key, &claim(LISTENER, &theirs, &own));

@@ -50,7 +50,11 @@ impl<Caller: Clone + Send + Sync + 'static> Connected for Socket<Caller> {
 
 impl<Caller: Unpin> AsyncRead for Socket<Caller> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, to: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.stream.as_mut().poll_read(context, to)
+        // HTTP's own framing shows a message that was cut short, so a peer that skips TLS's farewell has just closed.
+        self.stream.as_mut().poll_read(context, to).map(|outcome| match outcome {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            outcome => outcome,
+        })
     }
 }
 

@@ -89,6 +89,7 @@ async fn a_server_does_not_start_with_guards_that_cannot_work() {
         (format!("--tls-cert-file {key}"), [&key, "not a certificate"]),
         (format!("--tls-key-file {key}"), ["--tls-cert-file", "required"]),
         (format!("--api-keys-file {absent}"), [&absent, "cannot be read"]),
+        ("--api-key --enforce-eager".to_owned(), ["--api-key", "missing"]),
         ("--api-key=".to_owned(), ["--api-key", "empty"]),
     ] {
         assert_names(&Server::refusal(&mut serve(checkpoint.path(), &flags)).await, &causes);
