@@ -33,6 +33,7 @@ pub struct Link {
 
 /// A coordinator's latest pulse.
 pub struct News {
+    pub instance: u64,
     pub replicas: Vec<ReplicaPulse>,
     pub at: Instant,
     pub connection: Connection,
@@ -77,6 +78,7 @@ async fn maintain(address: String, publish: impl Fn(Option<News>)) {
             loop {
                 if let Err(status) = connection.listen(&publish).await {
                     tracing::debug!(address, cause = status.message(), "cannot watch a coordinator");
+                    rpc::warn_if_refused(&address, &status);
                 }
                 publish(None);
                 sleep(REDIAL_DELAY).await;
@@ -111,7 +113,12 @@ impl Connection {
         let mut pulses = self.client().watch(WatchRequest {}).await?.into_inner();
         while let Some(pulse) = pulses.message().await? {
             self.note_message();
-            publish(Some(News { replicas: pulse.replicas, at: Instant::now(), connection: self.clone() }));
+            publish(Some(News {
+                instance: pulse.instance,
+                replicas: pulse.replicas,
+                at: Instant::now(),
+                connection: self.clone(),
+            }));
         }
         Ok(())
     }

@@ -62,7 +62,9 @@ pub struct Stats {
 /// A change in where a sequence stands, for whoever keeps time.
 #[derive(Clone, Copy, Debug)]
 pub enum Move {
-    Admitted { cached_tokens: usize },
+    Admitted {
+        cached_tokens: usize,
+    },
     Preempted,
     /// It finished or was cancelled.
     Left,

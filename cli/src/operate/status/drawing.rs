@@ -1,8 +1,8 @@
 //! A report, drawn for people.
 
+use flotilla_cluster::report::{Model, Rank, Replica, Report};
 use flotilla_coordinator::planner::size;
 
-use super::report::{Model, Rank, Replica, Report};
 use crate::operate::table::{self, printable};
 
 const BAR_CELLS: usize = 16;

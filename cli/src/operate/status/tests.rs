@@ -5,7 +5,7 @@ use flotilla_cluster::{
 use flotilla_proto::internal::{Accepts, Heartbeat, Phase, Pulse, ReplicaPulse};
 use serde_json::json;
 
-use super::{drawing, report::Report};
+use super::{Report, drawing};
 
 const EPOCH: Epoch = Epoch { revision: 40, attempt: 1 };
 

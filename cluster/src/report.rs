@@ -1,8 +1,9 @@
-//! What `status` says. As JSON, its fields and their values are public.
+//! What `flotilla status` and the status page say. As JSON, its fields and their values are public.
 
-use flotilla_cluster::{Assignment, Epoch, ModelOptions, ModelSpec, ModelState, ReplicaState, View, WorkerRecord};
 use flotilla_proto::internal::{Accepts, Heartbeat, Phase, Pulse};
 use serde::Serialize;
+
+use crate::{Assignment, Epoch, ModelOptions, ModelSpec, ModelState, ReplicaState, View, WorkerRecord};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -70,6 +71,10 @@ pub struct Replica {
     pub coordinator: String,
     pub context_length: Option<u32>,
     pub sequences: Option<u32>,
+    /// Those of `sequences` that are in the queue.
+    pub waiting: Option<u32>,
+    pub kv_pages: Option<u32>,
+    pub kv_pages_used: Option<u32>,
     pub workers: Vec<String>,
     pub ranks: Vec<Rank>,
     /// Why it last formed.
@@ -212,6 +217,9 @@ fn replica(assignment: &Assignment, view: &View, pulses: &[Pulse]) -> Replica {
         coordinator: assignment.coordinator.id.clone(),
         context_length: record.map(|record| record.context_length).filter(|&length| length > 0),
         sequences: pulse.map(|pulse| pulse.sequences),
+        waiting: pulse.map(|pulse| pulse.waiting),
+        kv_pages: pulse.map(|pulse| pulse.kv_pages),
+        kv_pages_used: pulse.map(|pulse| pulse.kv_pages_used),
         workers: assignment.workers.iter().map(|worker| worker.id.clone()).collect(),
         ranks: ranks.collect(),
         reason: record.map_or(&assignment.reason, |record| &record.reason).clone(),
