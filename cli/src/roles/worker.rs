@@ -132,6 +132,7 @@ async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<
         registration.revoke().await;
     }
     if outcome.transpose()?.is_some() && !signals.draining.is_cancelled() {
+        crate::traces::flush();
         return Err(Command::new(program).args(same_place(&name, bound)).envs(args.etcd.secret_variables()).exec())
             .context("cannot restart");
     }

@@ -32,12 +32,18 @@ impl<T> Rows<T> {
 
 impl Scrape<'_> {
     pub fn gauge<T>(&mut self, rows: &Rows<T>, name: &str, help: &str, read: impl Fn(&T) -> f64) -> fmt::Result {
-        self.family(rows, (name, help, MetricType::Gauge), |row, series| ConstGauge::new(read(row)).encode(series))
+        self.family(rows, (name, help, MetricType::Gauge), |row, series| match read(row) {
+            whole if whole.fract() == 0.0 => ConstGauge::new(whole as i64).encode(series),
+            value => ConstGauge::new(value).encode(series),
+        })
     }
 
     /// `name` gains `_total`.
     pub fn counter<T>(&mut self, rows: &Rows<T>, name: &str, help: &str, read: impl Fn(&T) -> f64) -> fmt::Result {
-        self.family(rows, (name, help, MetricType::Counter), |row, series| ConstCounter::new(read(row)).encode(series))
+        self.family(rows, (name, help, MetricType::Counter), |row, series| match read(row) {
+            whole if whole.fract() == 0.0 => ConstCounter::new(whole as u64).encode(series),
+            value => ConstCounter::new(value).encode(series),
+        })
     }
 
     pub fn histogram<T>(&mut self, rows: &Rows<T>, name: &str, help: &str, read: fn(&T) -> &Histogram) -> fmt::Result {

@@ -17,8 +17,8 @@ use super::simd::InstructionSet;
 use super::step::Step;
 use super::team::Team;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Error, ExchangeTime, Inspect, Linear, Memory, Norm, Residual, Result, Sampled, Slot,
-    StepTicket, WeightBlock,
+    AttentionShape, Backend, Batch, Capacity, Error, ExchangeTime, Inspect, Linear, Memory, Norm, Residual, Result,
+    Sampled, Slot, StepTicket, WeightBlock,
 };
 
 /// What one element of an activation or a sample costs, in multiply-adds of a product.
