@@ -10,13 +10,14 @@ use tokio::time::MissedTickBehavior;
 
 use crate::downloads::Downloads;
 use crate::error::Error;
-use crate::lock;
+use crate::{Device, lock};
 
 const TICK: Duration = Duration::from_millis(250);
-/// How long the executor may hold on to an epoch that has ended before it counts as stuck. Warming up may be
-/// compiling a kernel.
+/// How long the executor may hold on to an epoch that has ended before it counts as stuck.
 const STUCK_TIME: Duration = Duration::from_secs(3);
-const STUCK_WARMING_TIME: Duration = Duration::from_secs(15);
+/// Warming up may be compiling a kernel. And on a GPU, each collective that is still queued spins for a while before
+/// it sees the abort.
+const SLOW_STUCK_TIME: Duration = Duration::from_secs(20);
 /// And before only the end of the process can free its device.
 const HOPELESS_TIME: Duration = Duration::from_secs(30);
 
@@ -24,6 +25,7 @@ pub struct Activity {
     /// Raised for each switch of epoch that the executor has not taken up.
     pub interrupt: Interrupt,
     pub downloads: Downloads,
+    device: Device,
     state: Mutex<State>,
 }
 
@@ -45,8 +47,8 @@ fn without_experts(load: &Load) -> Load {
 }
 
 impl Activity {
-    pub fn new(downloads: Downloads) -> Self {
-        Self { interrupt: Interrupt::default(), downloads, state: Mutex::default() }
+    pub fn new(device: Device, downloads: Downloads) -> Self {
+        Self { interrupt: Interrupt::default(), downloads, device, state: Mutex::default() }
     }
 
     pub fn enter(&self, phase: Phase) {
@@ -79,7 +81,8 @@ impl Activity {
 
     pub fn heartbeat(&self, last_finished_step: u64) -> Heartbeat {
         let state = lock(&self.state);
-        let patience = if state.phase == Phase::WarmingUp { STUCK_WARMING_TIME } else { STUCK_TIME };
+        let patience =
+            if state.phase == Phase::WarmingUp || self.device != Device::Cpu { SLOW_STUCK_TIME } else { STUCK_TIME };
         let phase = if state.unheeded_for >= patience || state.fatal.is_some() { Phase::Stuck } else { state.phase };
         let (loaded, download) = (state.loaded, state.download.clone());
         drop(state);

@@ -18,7 +18,7 @@ use crate::activity::Activity;
 use crate::downloads::{Downloads, Wanted};
 use crate::error::{Error, Result, require};
 use crate::executor::{self, Order, Reporter};
-use crate::{Options, lock};
+use crate::{Device, Options, lock};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the executor gets to release its device before the worker returns without it.
@@ -30,15 +30,17 @@ pub async fn serve(listener: impl Into<rpc::Port>, options: Options, shutdown: i
     if options.device_sharers == 0 || options.threads == Some(0) {
         return Err(Error::Setup("a worker needs at least one thread, and counts among its device's sharers".into()));
     }
-    serve_with(listener, move |activity, orders| executor::run(&options, activity, orders), shutdown).await
+    serve_with(listener, options.device, move |activity, orders| executor::run(&options, activity, orders), shutdown)
+        .await
 }
 
 pub(crate) async fn serve_with(
     listener: impl Into<rpc::Port>,
+    device: Device,
     execute: impl FnOnce(&Activity, &Receiver<Order>) + Send + 'static,
     shutdown: impl Future<Output = ()>,
 ) -> Result<()> {
-    let activity = Arc::new(Activity::new(Downloads::default()));
+    let activity = Arc::new(Activity::new(device, Downloads::default()));
     let (orders, queue) = mpsc::channel();
     let gate = Gate { highest: Epoch::default(), holder: None, orders, activity: Arc::clone(&activity) };
     let executor_ended = CancellationToken::new();

@@ -69,7 +69,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     args.etcd.warn_if_exposed(bound);
     crate::announce(format_args!("Flotilla coordinator {name} is listening: http://{bound}"));
     let (arrival_wait, StepFlags { step_timeout, rebalance_interval }) = (args.arrival_wait, args.steps);
-    let options = Options { id: name.clone(), address: advertised.to_string(), arrival_wait, step_timeout, rebalance_interval };
+    let options =
+        Options { id: name.clone(), address: advertised.to_string(), arrival_wait, step_timeout, rebalance_interval };
     let coordinating = coordinate(cluster.clone(), listener, options, &metrics, signals.draining.clone());
     let declaring = async {
         if let Some(request) = request {

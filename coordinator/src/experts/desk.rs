@@ -11,7 +11,7 @@ use super::{
     balancer::initial,
     counts::{Counts, rank_loads},
     in_force,
-    placement::{sorted},
+    placement::sorted,
 };
 use crate::lock;
 

@@ -13,6 +13,6 @@ mod tests;
 pub use balancer::{Eagerness, Rebalanced, initial, rebalance};
 pub use counts::{Counts, rank_loads};
 pub(crate) use desk::Desk;
+pub use flotilla_cluster::placement::{Invalid, check, imbalance, in_force};
 pub(crate) use mover::Mover;
 pub(crate) use placement::to_wire;
-pub use flotilla_cluster::placement::{Invalid, check, imbalance, in_force};

@@ -74,7 +74,8 @@ impl Replica {
         let mut scheduler = Groups::new(&config, self.station.assignment.split().attention_groups as usize);
         let timeline = Timeline::new(&self.station.assignment, epoch);
         let Err(breakdown) =
-            steps::run(&mut scheduler, &mut links, &mut port, &mut self.metrics, timeline, &self.station, deadline).await;
+            steps::run(&mut scheduler, &mut links, &mut port, &mut self.metrics, timeline, &self.station, deadline)
+                .await;
         drop(links);
         let stuck_for = if breakdown.kind == FailureKind::Stuck { deadline } else { Duration::ZERO };
         if began.elapsed().saturating_sub(stuck_for) >= STABLE_AFTER {

@@ -41,7 +41,8 @@ impl Station {
             reason: assignment.reason.clone(),
             ..ReplicaRecord::default()
         };
-        let state = Mutex::new(State { record, session: None, ranks: Vec::new(), takes_new_work: true, load: Load::default() });
+        let state =
+            Mutex::new(State { record, session: None, ranks: Vec::new(), takes_new_work: true, load: Load::default() });
         Self { experts: Desk::new(&assignment), assignment, state, changes }
     }
 

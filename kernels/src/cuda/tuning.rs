@@ -53,7 +53,7 @@ impl Default for Tuning {
             streamed_tokens: MAX_STREAMED_TOKENS,
             tiled_gate: true,
             timed_algorithms: true,
-            expert_tile_room: 3.0,
+            expert_tile_room: 2.0,
             plans: HashMap::new(),
         }
     }

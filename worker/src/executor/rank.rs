@@ -17,7 +17,7 @@ use crate::sequences::{Purpose, Sequences, step_done};
 /// A rank may be waiting for a peer that is still compiling its kernels.
 const STEP_TIME: Duration = Duration::from_secs(300);
 /// For steps that were in flight when their groups were aborted.
-const DRAIN_TIME: Duration = Duration::from_secs(10);
+const DRAIN_TIME: Duration = Duration::from_secs(15);
 
 /// Fields drop in this order: graphs before the groups that they use, and everything before the back end.
 pub struct Rank<B: Backend> {
@@ -196,6 +196,7 @@ impl<B: Backend> Rank<B> {
 
     /// Lets go of all but the weights. After an error the device is in doubt, and the rank is of no further use.
     pub fn end_epoch(&mut self) -> Result<()> {
+        let (began, abandoned) = (Instant::now(), self.in_flight.len());
         self.keeper.end_epoch();
         self.graphs.clear();
         self.groups = Groups::NONE;
@@ -205,6 +206,9 @@ impl<B: Backend> Rank<B> {
             std::thread::yield_now();
         }
         self.pools.clear();
+        if abandoned > 0 {
+            tracing::info!(abandoned, "let go of the epoch's steps in {:.1?}", began.elapsed());
+        }
         Ok(())
     }
 }

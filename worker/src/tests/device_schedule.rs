@@ -19,6 +19,7 @@ pub async fn start_one() -> (String, Recorder, JoinHandle<Result<(), Error>>) {
     let (options, backend) = (Options::new(Device::Cuda(0)), recorder.clone());
     let worker = tokio::spawn(service::serve_with(
         listener,
+        Device::Cpu,
         move |activity, orders| executor::run_on(&|_| Ok(backend.clone()), &options, activity, orders),
         std::future::pending(),
     ));

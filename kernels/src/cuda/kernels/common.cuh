@@ -102,6 +102,13 @@ DEVICE void sync_threads(u32 name, u32 threads) { asm volatile("bar.sync %0, %1;
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+DEVICE u64 cache_policy(bool read_once) {
+  u64 policy;
+  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // On Hopper a kernel starts while earlier ones still run. Until `await_inputs` it may read only weights, the
 // batch's metadata and KV of earlier steps, and write nothing. At least one of its blocks must call it.
 DEVICE void let_next_kernel_start() {

@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
     if (page < end) {
       const char* from = page_of(a, id, kv_head);
 #pragma unroll
-      for (int i = 0; i < PAGE_BYTES; i += 512) copy_async(shared_address(own) + stage * PAGE_BYTES + i + lane * 16, from + i + lane * 16);
+      for (int i = 0; i < PAGE_BYTES; i += 512) stream_async(shared_address(own) + stage * PAGE_BYTES + i + lane * 16, from + i + lane * 16);
     }
     commit_copies();
   };

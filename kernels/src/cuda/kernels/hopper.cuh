@@ -64,13 +64,6 @@ struct alignas(64) TensorMap {
   }
 };
 
-DEVICE u64 cache_policy(bool read_once) {
-  u64 policy;
-  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Only keeps blocks, and so their shared memory, alive; it orders no writes.
