@@ -71,7 +71,6 @@ impl InstantWorker {
                         command::Kind::Load(_) => report::Kind::Loaded(Loaded::default()),
                         command::Kind::Join(_) => report::Kind::Joined(Joined { page_capacity: PAGES }),
                         command::Kind::Allocate(_) => report::Kind::Ready(Ready::default()),
-                        command::Kind::PrepareExperts(_) | command::Kind::SwitchExperts(_) => continue,
                         command::Kind::Step(step) => {
                             if !self.step_time.is_zero() {
                                 tokio::time::sleep(self.step_time).await;
