@@ -168,12 +168,16 @@ impl Wave {
     pub async fn start_until(api: &Api, under_way: usize) -> Self {
         undisturbed().await;
         let wave = Self::open(api).await;
+        wave.await_under_way(under_way).await;
+        wave
+    }
+
+    pub async fn await_under_way(&self, streams: usize) {
         eventually("the streams are under way", async || {
-            assert_eq!(wave.in_flight(), STREAMS, "a stream ended before the others were under way");
-            wave.streams.iter().filter(|stream| stream.is_under_way()).count() >= under_way
+            assert_eq!(self.in_flight(), STREAMS, "a stream ended before the others were under way");
+            self.streams.iter().filter(|stream| stream.is_under_way()).count() >= streams
         })
         .await;
-        wave
     }
 
     /// Returns as soon as the streams are accepted.

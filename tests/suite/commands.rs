@@ -1,4 +1,4 @@
-//! `flotilla bench` and `flotilla chat` against a real server.
+//! `flotilla bench` and `flotilla chat` against a real server, and `flotilla plan`, which needs none.
 
 use flotilla_tests::{Checkpoint, MODEL, Server, assert_names, flotilla, run};
 use serde_json::{Value, json};
@@ -45,4 +45,23 @@ async fn chat_holds_a_conversation() {
     let mut chat = flotilla(&format!("chat --url {} --system Brief. --temperature 0 --max-tokens 12", server.url));
     assert_eq!(run(&mut chat, "When does the ferry leave?\n今天?\n").await.success(), transcript);
     assert_names(&run(chat.args(["--model", "other"]), "Hi\n").await.failure(), &["other"]);
+}
+
+#[tokio::test]
+async fn plan_lays_a_model_out_or_says_what_is_missing() {
+    let shape = concat!(env!("CARGO_MANIFEST_DIR"), "/../bench/shapes/llama-3.1-8b");
+    let plan = async |flags: &str| run(flotilla(&format!("plan {flags}")).arg(shape), "").await;
+    let layouts = async |flags: &str| {
+        let report: Value = serde_json::from_str(&plan(&format!("--json {flags}")).await.success()).unwrap();
+        let layout = |replica: &Value| [&replica["tp"], &replica["pp"]].map(|size| size.as_u64().unwrap());
+        report["replicas"].as_array().unwrap().iter().map(layout).collect::<Vec<_>>()
+    };
+
+    assert_eq!(layouts("--workers 2x8x80GiB").await, [[1, 1]; 16]);
+    assert_eq!(layouts("--workers 1x2x16GiB").await, [[2, 1]]);
+    assert_eq!(layouts("--workers 2x1x16GiB").await, [[1, 2]]);
+    assert_eq!(layouts("--workers 2x8x80GiB --tp 4 --pp 2 --dp 1").await, [[4, 2]]);
+    assert_names(&plan("--workers 1x2x16GiB").await.success(), &["tp=2", "layers 0-31", "host1-1"]);
+    assert_names(&plan("--workers 12GiB").await.failure(), &["does not fit", "GiB is missing"]);
+    assert_names(&plan("--workers 8x80GiB --pp 33").await.failure(), &["33", "32 layers"]);
 }

@@ -1,4 +1,4 @@
-//! Stands between coordinators and a worker, to make it one that heartbeats but finishes no step.
+//! Stands between coordinators and a worker, to hold its steps back, or to make it one that heartbeats but finishes none.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use flotilla_proto::internal::worker_client::WorkerClient;
 use flotilla_proto::internal::worker_server::{Worker, WorkerServer};
 use flotilla_proto::internal::{Command, FetchRequest, Fetched, Report, command};
-use futures::StreamExt;
-use futures::future::ready;
-use tokio::sync::SetOnce;
+use futures::channel::mpsc::{self, UnboundedSender};
+use tokio::sync::watch;
 use tonic::transport::Channel;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
@@ -22,7 +21,8 @@ pub struct StepProxy {
 
 #[derive(Default)]
 struct State {
-    worker_url: SetOnce<String>,
+    worker_url: watch::Sender<Option<String>>,
+    last_step: watch::Sender<Option<u64>>,
     is_swallowing: AtomicBool,
     swallowed: AtomicUsize,
 }
@@ -38,7 +38,12 @@ impl StepProxy {
     }
 
     pub(super) fn forward_to(&self, url: &str) {
-        self.state.worker_url.set(url.to_owned()).unwrap();
+        self.state.worker_url.send_replace(Some(url.to_owned()));
+    }
+
+    /// Later steps wait here until the limit is lifted.
+    pub fn hold_steps_after(&self, last_step: Option<u64>) {
+        self.state.last_step.send_replace(last_step);
     }
 
     /// While it swallows, no step reaches the worker. Everything else passes, in both directions.
@@ -51,8 +56,25 @@ impl StepProxy {
     }
 
     async fn worker(&self) -> Result<WorkerClient<Channel>, Status> {
-        let url = self.state.worker_url.wait().await.clone();
+        let url = self.state.worker_url.subscribe().wait_for(Option::is_some).await.unwrap().clone().unwrap();
         WorkerClient::connect(url).await.map_err(|error| Status::unavailable(error.to_string()))
+    }
+}
+
+impl State {
+    async fn relay(self: Arc<Self>, mut commands: Streaming<Command>, worker: UnboundedSender<Command>) -> Option<()> {
+        let mut last_step = self.last_step.subscribe();
+        loop {
+            let command = commands.message().await.ok()??;
+            if let Some(command::Kind::Step(step)) = &command.kind {
+                if self.is_swallowing.load(Ordering::Relaxed) {
+                    self.swallowed.fetch_add(1, Ordering::Relaxed);
+                    continue;
+                }
+                last_step.wait_for(|last| last.is_none_or(|last| step.number <= last)).await.ok()?;
+            }
+            worker.unbounded_send(command).ok()?;
+        }
     }
 }
 
@@ -61,13 +83,8 @@ impl Worker for StepProxy {
     type ControlStream = Streaming<Report>;
 
     async fn control(&self, request: Request<Streaming<Command>>) -> Result<Response<Self::ControlStream>, Status> {
-        let state = self.state.clone();
-        let commands = request.into_inner().scan((), |(), command| ready(command.ok())).filter(move |command| {
-            let is_step = matches!(command.kind, Some(command::Kind::Step(_)));
-            let is_swallowed = is_step && state.is_swallowing.load(Ordering::Relaxed);
-            state.swallowed.fetch_add(is_swallowed.into(), Ordering::Relaxed);
-            ready(!is_swallowed)
-        });
+        let (sender, commands) = mpsc::unbounded();
+        tokio::spawn(self.state.clone().relay(request.into_inner(), sender));
         Ok(Response::new(self.worker().await?.control(commands).await?.into_inner()))
     }
 

@@ -1,8 +1,10 @@
 //! Workers and coordinators come and go, and the layout follows.
 
-use flotilla_tests::{Checkpoint, Cluster, MODEL, STREAMS, Status, Tensor, Wave, assert_names, under_load};
+use flotilla_tests::{
+    Checkpoint, Cluster, MODEL, STREAMS, Status, Tensor, Wave, assert_names, flotilla, run, under_load,
+};
 use safetensors::Dtype;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::assert_kept_weights;
 
@@ -116,7 +118,7 @@ async fn sigterm_to_a_router_lets_its_streams_finish() {
     cluster.await_drained(&leaving).await;
 }
 
-const LESS_THAN_THE_WEIGHTS: &str = "--memory 12MB";
+const LESS_THAN_THE_WEIGHTS: &str = "12MB";
 
 /// `llama` with zeros that change no answer: six layers and 12.4 MB, which outweigh the KV of a few streams.
 fn padded_llama() -> Checkpoint {
@@ -146,14 +148,18 @@ fn padded_llama() -> Checkpoint {
     checkpoint
 }
 
-/// Asserts that the only replica holds each of the six layers once, on `workers` workers.
-#[track_caller]
-fn assert_partitioned_over(status: &Status, workers: usize) {
+/// Asserts that the only replica holds each of the six layers once, on `workers` workers, and as wide and as deep as
+/// `flotilla plan` would have it.
+async fn assert_partitioned_over(status: &Status, checkpoint: &Checkpoint, workers: usize) {
     let replica = status.only_replica();
     assert_eq!((replica.tp * replica.pp, replica.ranks.len()), (workers, workers), "{status:#?}");
     let layers: Vec<usize> =
         replica.ranks.iter().step_by(replica.tp).flat_map(|it| it.layers[0]..it.layers[1]).collect();
     assert_eq!(layers, [0, 1, 2, 3, 4, 5]);
+
+    let mut plan = flotilla(&format!("plan --json --device cpu --workers {workers}x{LESS_THAN_THE_WEIGHTS}"));
+    let plan: Value = serde_json::from_str(&run(plan.arg(checkpoint.path()), "").await.success()).unwrap();
+    assert_eq!(json!([plan["replicas"][0]["tp"], plan["replicas"][0]["pp"]]), json!([replica.tp, replica.pp]));
 }
 
 #[tokio::test]
@@ -161,25 +167,26 @@ async fn a_model_that_no_worker_can_hold_is_partitioned_and_then_partitioned_aga
     let mut cluster = Cluster::new().await;
     cluster.add_router("").await;
     cluster.add_coordinator("").await;
-    cluster.add_model(MODEL, &padded_llama(), "").await;
-    cluster.add_worker(LESS_THAN_THE_WEIGHTS).await;
+    let (checkpoint, capped) = (padded_llama(), format!("--memory {LESS_THAN_THE_WEIGHTS}"));
+    cluster.add_model(MODEL, &checkpoint, "").await;
+    cluster.add_worker(&capped).await;
     let is_short = |status: &Status| status.model(MODEL).unwrap().missing_bytes.is_some_and(|missing| missing > 0);
     let alone = cluster.await_status("it does not fit", |status| status.workers.len() == 1 && is_short(status)).await;
     assert!(alone.replicas.is_empty() && !cluster.is_ready().await);
     assert_names(&cluster.operate("status").await.success(), &[alone.model(MODEL).unwrap().error.as_ref().unwrap()]);
 
-    cluster.add_workers(2, LESS_THAN_THE_WEIGHTS).await;
+    cluster.add_workers(2, &capped).await;
     cluster
         .await_status("all three hold a part", |status| status.replicas.iter().any(|it| it.workers.len() == 3))
         .await;
     let three = cluster.await_replicas(1).await;
-    assert_partitioned_over(&three, 3);
+    assert_partitioned_over(&three, &checkpoint, 3).await;
     assert!(!is_short(&three));
     cluster.assert_answers_of("llama").await;
 
     let wave = Wave::start_until(&cluster, STREAMS / 2).await;
     cluster.node(&three.only_replica().workers[1]).process.signal(libc::SIGKILL);
     wave.finish_resumed().await;
-    assert_partitioned_over(&cluster.await_replicas(1).await, 2);
+    assert_partitioned_over(&cluster.await_replicas(1).await, &checkpoint, 2).await;
     cluster.assert_answers_of("llama").await;
 }

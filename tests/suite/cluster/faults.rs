@@ -182,13 +182,23 @@ async fn one_of_two_saturated_replicas_is_killed() {
     // Each replica has places for half of the sequences, so the survivor's queue is full when the resumes arrive.
     let (running, waiting) = (8, SEQUENCES / 2 - 8);
     let options = format!("--tp 1 --pp 1 --dp 2 --max-num-seqs {running} --max-waiting-requests {waiting}");
-    let cluster = Cluster::of(2, &options).await;
+    let mut cluster = Cluster::new().await;
+    let (victim, victims_proxy) = cluster.add_worker_behind_proxy().await;
+    let (_, survivors_proxy) = cluster.add_worker_behind_proxy().await;
+    cluster.populate(0, &options).await;
     cluster.await_replicas(2).await;
     let is_full = async || cluster.post(COMPLETIONS, json!({"prompt": "Hi"})).await.status == 429;
+    let hold_after = |step| [&victims_proxy, &survivors_proxy].map(|proxy| proxy.hold_steps_after(Some(step)));
 
-    let wave = Wave::start_until(&cluster, running).await;
+    // No sequence can end in so few steps, so both queues stay full however slowly this test runs.
+    hold_after(0);
+    let wave = Wave::open(&cluster).await;
+    hold_after(24);
+    wave.await_under_way(running).await;
     assert!(is_full().await, "the replicas are not saturated");
-    cluster.node("worker-1").process.signal(libc::SIGKILL);
+    cluster.node(&victim).process.signal(libc::SIGKILL);
+    cluster.await_metric("flotilla_router_resumes_total", (SEQUENCES / 2) as f64).await;
+    survivors_proxy.hold_steps_after(None);
     assert_eq!(wave.finish().await.resumes, SEQUENCES / 2);
     assert!(!is_full().await);
 }

@@ -1,7 +1,10 @@
 //! Models from a Hub: downloads, and rollouts of a new revision.
 
+use std::fs;
+
 use flotilla_tests::{Checkpoint, Cluster, Hub, MODEL, REPOSITORY, Status, Wave, assert_names, under_load};
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -11,7 +14,7 @@ struct Published {
     hub: Hub,
     /// That of `llama`, as the revision `main`.
     commit: String,
-    _cache: TempDir,
+    cache: TempDir,
 }
 
 /// Two workers that share a cache, and a Hub whose model the cluster is yet to be told of.
@@ -23,7 +26,7 @@ async fn published() -> Published {
     cluster.add_router("").await;
     cluster.add_coordinator("").await;
     cluster.add_workers(2, "").await;
-    Published { cluster, hub, commit, _cache: cache }
+    Published { cluster, hub, commit, cache }
 }
 
 async fn add(cluster: &Cluster) {
@@ -36,7 +39,7 @@ fn serving_on(status: &Status, commit: &str) -> usize {
 
 #[tokio::test]
 async fn a_slow_download_is_shown_and_happens_once() {
-    let Published { cluster, hub, commit, _cache } = &published().await;
+    let Published { cluster, hub, commit, .. } = &published().await;
     hub.hold_weights(true);
     add(cluster).await;
 
@@ -57,7 +60,7 @@ async fn a_slow_download_is_shown_and_happens_once() {
 
 #[tokio::test]
 async fn a_new_revision_rolls_out_one_replica_at_a_time() {
-    let Published { cluster, hub, commit: old, _cache } = &published().await;
+    let Published { cluster, hub, commit: old, .. } = &published().await;
     add(cluster).await;
     cluster.await_replicas(2).await;
     // Another family with another tokenizer, so that a stream that strayed to it would show.
@@ -80,7 +83,7 @@ async fn a_new_revision_rolls_out_one_replica_at_a_time() {
 
 #[tokio::test]
 async fn a_revision_that_cannot_work_is_refused_or_halts() {
-    let Published { cluster, hub, commit, _cache } = &published().await;
+    let Published { cluster, hub, commit, .. } = &published().await;
     add(cluster).await;
     let before = cluster.await_replicas(2).await;
 
@@ -112,5 +115,24 @@ async fn a_revision_that_cannot_work_is_refused_or_halts() {
 
     cluster.operate(&format!("model update {MODEL} --revision main")).await.success();
     cluster.await_status("it is well again", |status| status.model(MODEL).unwrap().state == "serving").await;
+    cluster.assert_answers_of("llama").await;
+}
+
+#[tokio::test]
+async fn a_cache_that_cannot_take_the_weights_fails_the_model_with_the_cause() {
+    let Published { cluster, cache, .. } = &published().await;
+    // A folder in the download's way fails it as a full disk does, and needs no root.
+    let digest: String =
+        Sha256::digest(Checkpoint::of("llama").read(WEIGHTS)).iter().map(|byte| format!("{byte:02x}")).collect();
+    let obstacle = cache.path().join(format!("hub/models--acme--tiny/blobs/{digest}.incomplete"));
+    fs::create_dir_all(&obstacle).unwrap();
+
+    let order = format!("model add {REPOSITORY} --served-model-name {MODEL} --wait");
+    assert_names(&cluster.operate(&order).await.failure(), &[&digest, "cannot be written", "make room"]);
+    assert_eq!(cluster.status().await.model(MODEL).unwrap().state, "failed");
+
+    fs::remove_dir(&obstacle).unwrap();
+    cluster.operate(&format!("model update {MODEL} --wait")).await.success();
+    cluster.await_ready().await;
     cluster.assert_answers_of("llama").await;
 }
