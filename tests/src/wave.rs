@@ -181,12 +181,16 @@ impl Wave {
     async fn start_of_until(fixture: &'static str, api: &Api, under_way: usize) -> Self {
         undisturbed(fixture).await;
         let wave = Self { fixture, ..Self::open(api).await };
+        wave.await_under_way(under_way).await;
+        wave
+    }
+
+    pub async fn await_under_way(&self, streams: usize) {
         eventually("the streams are under way", async || {
-            assert_eq!(wave.in_flight(), STREAMS, "a stream ended before the others were under way");
-            wave.streams.iter().filter(|stream| stream.is_under_way()).count() >= under_way
+            assert_eq!(self.in_flight(), STREAMS, "a stream ended before the others were under way");
+            self.streams.iter().filter(|stream| stream.is_under_way()).count() >= streams
         })
         .await;
-        wave
     }
 
     /// Returns as soon as the streams are accepted.
