@@ -47,11 +47,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prometheus", help="its URL, such as http://127.0.0.1:9090")
     parser.add_argument("--wait", type=float, default=0, metavar="SECONDS", help="keep asking for this long")
+    parser.add_argument("--dense", action="store_true", help="no model has experts, so leave out their dashboard")
     arguments = parser.parse_args()
 
     pending = [
         (f"{path.stem}: {name}", expression)
         for path in sorted(FOLDER.glob("*.json"))
+        if not (arguments.dense and path.stem == "experts")
         for name, expression in queries(json.loads(path.read_text())["panels"])
     ]
     if not pending:

@@ -214,11 +214,59 @@ def cluster() -> Dashboard:
     return board("cluster", "What the cluster is made of, how busy each stage is, and what has failed.", rows)
 
 
+def experts() -> Dashboard:
+    def over_mean(metric: str, by: str) -> str:
+        """Each series over the mean of its layer."""
+        tokens = rate(metric, f"model, layer, {by}")
+        return f"{tokens} / ignoring ({by}) group_left clamp_min(avg without ({by}) ({tokens}), 1e-9)"
+
+    load: Row = [
+        heat_map(
+            "Load of each expert rank",
+            "Over its layer's mean. A step waits for the busiest rank.",
+            "none",
+            over_mean("flotilla_expert_rank_tokens_total", "rank"),
+            f"{MODEL} layer {{{{layer}}}} rank {{{{rank}}}}",
+            width=12,
+        ),
+        heat_map(
+            "The hottest experts",
+            "The 64 with the most tokens over their layer's mean. Redundant copies go to these.",
+            "none",
+            f"topk(64, {over_mean('flotilla_expert_tokens_total', 'expert')})",
+            f"{MODEL} layer {{{{layer}}}} expert {{{{expert}}}}",
+            width=12,
+        ),
+    ]
+    imbalance = f"({BY_REPLICA}) (flotilla_expert_imbalance{{{OF_MODEL}}})"
+    used, passes = (rate(f"flotilla_{name}_total", BY_REPLICA) for name in ("experts_used", "expert_layer_passes"))
+    balance: Row = [
+        graph(
+            "Imbalance",
+            "The busiest rank's recent load over the mean; 1 is even.",
+            "short",
+            {f"{REPLICA} mean layer": f"avg by {imbalance}", f"{REPLICA} worst layer": f"max by {imbalance}"},
+        ),
+        graph("Distinct experts", "That a layer runs in a step.", "short", {REPLICA: ratio(used, passes)}),
+        graph(
+            "Placement changes",
+            "Layers that took a new placement, a minute, and those that have yet to.",
+            "short",
+            {
+                f"{REPLICA} switched": f"60 * {rate('flotilla_expert_layers_switched_total', BY_REPLICA)}",
+                f"{REPLICA} moving": total("flotilla_expert_layers_moving", BY_REPLICA),
+            },
+        ),
+    ]
+    rows = {"Load": load, "Balance": balance}
+    return board("experts", "Where tokens go in models with experts. It is empty for dense ones.", rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if a file differs, and write nothing")
     check = parser.parse_args().check
-    for build in (serving, cluster):
+    for build in (serving, cluster, experts):
         path, text = FOLDER / f"{build.__name__}.json", JSONEncoder(sort_keys=True, indent=1).encode(build()) + "\n"
         if not check:
             path.write_text(text)

@@ -15,6 +15,8 @@ models: []
 #    minReplicas: 1
 #    maxReplicas: 4
 #    tp: 2                   # also pp, dp and ep. The planner chooses whatever is left out
+#    dpAttention: false
+#    redundantExperts: 0
 #    dtype: bfloat16
 #    loadFormat: auto
 #    maxModelLen: 32768

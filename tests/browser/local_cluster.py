@@ -8,15 +8,15 @@ import subprocess
 import time
 from pathlib import Path
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoints/qwen2"
+FIXTURES = Path(__file__).parents[1] / "fixtures/checkpoints"
 MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=2</script>&amp;é'
 PATIENCE_SECONDS = 120
 
 
-def write_checkpoint(folder: Path, answer_tokens: int) -> Path:
+def write_checkpoint(folder: Path, answer_tokens: int, fixture: str = "qwen2") -> Path:
     """Four layers for random weights. Each token is MARKUP and a number, and none ends an answer."""
     folder.mkdir()
-    config = json.loads((FIXTURE / "config.json").read_text())
+    config = json.loads((FIXTURES / fixture / "config.json").read_text())
     config.pop("layer_types", None)
     config |= {"num_hidden_layers": 4, "max_position_embeddings": 131072, "eos_token_id": None}
     vocabulary = {f"{MARKUP}{index};": index for index in range(config["vocab_size"])}

@@ -172,6 +172,30 @@ def test_it_fits_a_phone(page: Page, url: str, scheme: Literal["light", "dark"],
     assert all((int(channel) < 128) == is_dark for channel in re.findall(r"\d+", background))
 
 
+def test_it_shows_the_load_of_each_expert_rank(page: Page, url: str, cluster: LocalCluster) -> None:
+    for name in ("e0", "e1"):
+        cluster.start_worker(name, "--pool", "experts")
+    checkpoint = str(write_checkpoint(cluster.folder / "experts", 6, "qwen3_moe"))
+    flags = "--served-model-name sparse --pool experts --ep 2 --redundant-experts 2 --load-format dummy --wait"
+    cluster.operate("model", "add", checkpoint, *flags.split())
+    page.goto(url)
+    card = model_card(page, "sparse")
+    expect(card.locator(".experts")).to_contain_text("8 experts a layer · 2 redundant · ep 2")
+    expect(card.locator(".loads i")).to_have_count(8)
+    expect(model_card(page, BRIEF).locator(".experts, .loads")).to_have_count(0)
+
+    say(page, "sparse", "Hello")
+    expect(card.locator(".loads i").last).to_have_attribute("title", re.compile(r"^Layer 3, expert rank 1: \d\.\d\d "))
+    expect(card.locator(".experts")).to_contain_text("busiest rank at")
+    cluster.operate("experts", "pin", "sparse")
+    expect(card.locator(".experts .badge")).to_have_text("pinned")
+
+    cluster.operate("model", "remove", "sparse")
+    for name in ("e0", "e1"):
+        cluster.kill(name)
+    expect(figure(page, "Workers")).to_have_text("5")
+
+
 def test_it_follows_workers_that_come_and_go(page: Page, url: str, cluster: LocalCluster) -> None:
     page.goto(url)
     endless, spare = model_card(page, ENDLESS), page.locator("#workers")

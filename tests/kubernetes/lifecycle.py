@@ -62,7 +62,8 @@ def force_delete_a_busy_worker(release: Release, load: Load) -> None:
 def check_scrapes(release: Release, url: str) -> None:
     pods = {pod["metadata"]["name"] for pod in release.pods("router", "coordinator", "worker", "etcd")}
     eventually("every pod is scraped", lambda: pods <= {up["metric"]["pod"] for up in query(url, "up == 1")})
-    print(run(sys.executable, str(ROOT / "deploy/monitoring/check_panels.py"), url, "--wait=120").strip(), end="; ")
+    checker = str(ROOT / "deploy/monitoring/check_panels.py")
+    print(run(sys.executable, checker, url, "--wait=120", "--dense").strip(), end="; ")
 
     values = f"model={MODEL},worker.autoscaling.enabled=true,worker.autoscaling.prometheusUrl={url}"
     scaler = run("helm", "template", NAME, CHART, f"-n{release.namespace}", f"--set={values}")

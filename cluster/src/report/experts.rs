@@ -16,6 +16,23 @@ pub struct Experts {
     pub moving_layers: Option<u32>,
     /// Why the last placement that was written did not take effect.
     pub refused: Option<String>,
+    /// Those that have counted any tokens.
+    pub layers: Vec<LayerLoad>,
+}
+
+#[derive(Serialize)]
+pub struct LayerLoad {
+    pub layer: u32,
+    /// Each expert rank's recent load over the mean.
+    pub rank_loads: Vec<f32>,
+}
+
+impl LayerLoad {
+    fn new(pulse: &LayerPulse) -> Option<Self> {
+        let mean = pulse.rank_tokens.iter().sum::<f32>() / pulse.rank_tokens.len() as f32;
+        let rank_loads = pulse.rank_tokens.iter().map(|tokens| tokens / mean).collect();
+        (mean > 0.0).then_some(Self { layer: pulse.layer, rank_loads })
+    }
 }
 
 impl Experts {
@@ -31,6 +48,7 @@ impl Experts {
             imbalance: pulse.and_then(|pulse| mean_imbalance(pulse.layers.iter().map(of_layer))),
             moving_layers: pulse.map(|pulse| pulse.moving_layers),
             refused: placement.and_then(|placement| placement.refused.clone()),
+            layers: pulse.iter().flat_map(|pulse| &pulse.layers).filter_map(LayerLoad::new).collect(),
         })
     }
 

@@ -34,7 +34,8 @@ macro_rules! files {
 pub fn files() -> Router {
     let files = files! {
         "text/javascript; charset=utf-8":
-            "api.js", "chart.js", "chat.js", "dom.js", "key.js", "main.js", "models.js", "summary.js", "workers.js";
+            "api.js", "chart.js", "chat.js", "dom.js", "experts.js", "key.js", "main.js", "models.js", "summary.js",
+            "workers.js";
         "text/css; charset=utf-8": "base.css", "chat.css", "cluster.css";
         "image/svg+xml": "icon.svg";
     };

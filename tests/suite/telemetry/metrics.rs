@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use flotilla_tests::{Cluster, MODEL, Monitor, Server, assert_names, eventually, run, under_load};
+use flotilla_tests::{Checkpoint, Cluster, MODEL, Monitor, Server, assert_names, eventually, run, under_load_of};
 use futures::future::join_all;
 use serde_json::json;
 use tokio::process::Command;
@@ -11,6 +11,17 @@ use tokio::process::Command;
 const MANUAL: &str = include_str!("../../../docs/observability.md");
 const ALERTS: &str = include_str!("../../../helm/flotilla/files/alerts.yaml");
 const ALERT_TESTS: &str = include_str!("../../../deploy/monitoring/alerts_test.yaml");
+const EXPERTS: &str = "qwen3_moe";
+
+async fn cluster_with_every_metric() -> Cluster {
+    let mut cluster = Cluster::new().await;
+    cluster.add_router("").await;
+    cluster.add_coordinator("").await;
+    cluster.add_workers(2, "").await;
+    cluster.add_model(MODEL, &Checkpoint::of(EXPERTS), "--ep 2 --dp 1").await;
+    cluster.await_ready().await;
+    cluster
+}
 
 fn metrics_named_in(text: &str) -> BTreeSet<&str> {
     let words = text.split(|character: char| !character.is_ascii_alphanumeric() && !"_:".contains(character));
@@ -95,11 +106,14 @@ async fn vllms_gauges_add_up_over_routers() {
 
 #[tokio::test]
 async fn the_manual_lists_every_metric_and_alert_and_no_other() {
-    let cluster = Cluster::of(1, "").await;
+    let cluster = cluster_with_every_metric().await;
     let coordinator = cluster.node("coordinator-1");
-    cluster.await_ready().await;
     cluster.choice(json!({"prompt": [1], "max_tokens": 2})).await;
-    coordinator.await_metric("flotilla_stage_collective_seconds_total", 0.0).await;
+    eventually("the workers have reported", async || {
+        let text = coordinator.get("/metrics").await.text;
+        ["flotilla_stage_collective_seconds_total{", "flotilla_expert_imbalance{"].iter().all(|name| text.contains(name))
+    })
+    .await;
     let scraped = cluster.get("/metrics").await.text + &coordinator.get("/metrics").await.text;
     let served = metrics_named_in(&scraped);
     assert_eq!(metrics_named_in(MANUAL), served);
@@ -113,8 +127,7 @@ async fn the_manual_lists_every_metric_and_alert_and_no_other() {
 #[tokio::test]
 #[ignore = "needs Prometheus: scripts/test-monitoring runs it"]
 async fn prometheus_has_data_for_every_panel() {
-    let cluster = Cluster::of(2, "--tp 1 --pp 2").await;
-    cluster.await_ready().await;
+    let cluster = cluster_with_every_metric().await;
     let nodes = ["router-1", "coordinator-1", "worker-1", "worker-2"].map(|name| &**cluster.node(name));
     for node in nodes {
         let lint = run(Command::new("promtool").args(["check", "metrics"]), &node.get("/metrics").await.text).await;
@@ -127,6 +140,6 @@ async fn prometheus_has_data_for_every_panel() {
         run(Command::new("python3").args([script, &prometheus.api.url, "--wait", wait]).env("NO_PROXY", "*"), "").await
     };
     assert_names(&check("0").await.failure(), &["Time to first token (A) has no data"]);
-    let (checked, _) = under_load(cluster.api(), check("120")).await;
+    let (checked, _) = under_load_of(EXPERTS, cluster.api(), check("120")).await;
     assert_names(&checked.success(), &["queries have data"]);
 }

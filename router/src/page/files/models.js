@@ -1,6 +1,7 @@
 // Each model, its replicas, and which worker holds which of their layers.
 
 import { badge, byId, counted, html, percent, show, styled } from "./dom.js";
+import { expertLoads, expertSummary } from "./experts.js";
 import { workerChip } from "./workers.js";
 
 const STAGE_COLOURS = 4;
@@ -33,17 +34,19 @@ function replicaPicture(replica, workers) {
   return html(
     replica.state === "serving" ? "div.replica" : "div.replica.resting",
     html("div.heading", html("h3", replica.id), badge(replica.state), replica.cordoned && badge("cordoned"), factLine(facts)),
-    html("div.stages", stages.filter((ranks) => ranks.length).map((ranks) => stagePicture(ranks, workers))),
+    html("div.stages", stages.filter((ranks) => ranks.length).map((ranks) => stagePicture(replica, ranks, workers))),
+    expertSummary(replica),
     replica.error && html("p.error", replica.error),
   );
 }
 
 /** A cell for each layer, over the workers that share those layers. */
-function stagePicture(ranks, workers) {
+function stagePicture(replica, ranks, workers) {
   const { stage, layers: [first, end] } = ranks[0];
   const picture = html(
     "div.stage",
     html("div.layers", Array.from({ length: end - first }, () => html("i"))),
+    expertLoads(replica, [first, end]),
     html("div.range", end - first === 1 ? `Layer ${first}` : `Layers ${first}–${end - 1}`),
     html("ul.workers", ranks.map((rank) => workerChip(rank.worker, workers.get(rank.worker), phaseBadge(rank)))),
   );
