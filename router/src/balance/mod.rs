@@ -19,6 +19,8 @@ const IMBALANCE: f64 = 1.25;
 const SLACK: f64 = 4.0;
 /// Counts of recent requests halve when their mean reaches this.
 const RECENT_REQUESTS: f64 = 128.0;
+/// A replica that has missed this many turns in a row is starved, which chance alone seldom does.
+const STARVING_TURNS: usize = 6;
 
 /// A replica that could take a sequence now.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +36,14 @@ pub struct Candidate {
 pub struct Balancer {
     memory: Memory,
     /// By replica.
-    recent: HashMap<u64, f64>,
+    records: HashMap<u64, Record>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Record {
+    recent: f64,
+    /// Requests since its last.
+    passed_over: usize,
 }
 
 struct Standing {
@@ -42,12 +51,13 @@ struct Standing {
     replica: u64,
     load: usize,
     recent: f64,
+    is_starved: bool,
     matched: usize,
 }
 
 impl Default for Balancer {
     fn default() -> Self {
-        Self { memory: Memory::new(REMEMBERED_MARKS), recent: HashMap::new() }
+        Self { memory: Memory::new(REMEMBERED_MARKS), records: HashMap::new() }
     }
 }
 
@@ -56,6 +66,7 @@ impl Balancer {
     pub fn choose(&mut self, prefixes: &Prefixes, candidates: &[Candidate]) -> Option<usize> {
         let mut field = self.standings(prefixes, candidates);
         drop_overloaded(&mut field);
+        feed_starved(&mut field);
         let best_match = field.iter().map(|standing| standing.matched).max()?;
         let worthwhile = WORTHWHILE_TOKENS.max(prefixes.0.last().map_or(0, |mark| mark.tokens) / WORTHWHILE_DIVISOR);
         field.retain(|standing| standing.matched + worthwhile > best_match);
@@ -71,27 +82,40 @@ impl Balancer {
 
     /// Forgets the replicas that are gone. Their marks age out.
     pub fn retain(&mut self, exists: impl Fn(u64) -> bool) {
-        self.recent.retain(|&replica, _| exists(replica));
+        self.records.retain(|&replica, _| exists(replica));
     }
 
     fn standings(&mut self, prefixes: &Prefixes, candidates: &[Candidate]) -> Vec<Standing> {
         // A newcomer starts level with the others, or it would be owed all the requests that it missed.
-        let level = mean(self.recent.values().copied());
-        let standing = |(index, &Candidate { replica, cache, load })| Standing {
-            index,
-            replica,
-            load,
-            recent: *self.recent.entry(replica).or_insert(level),
-            matched: self.memory.matched(prefixes, cache),
+        let level = Record { recent: self.mean_recent(), passed_over: 0 };
+        let standing = |(index, &Candidate { replica, cache, load })| {
+            let Record { recent, passed_over } = *self.records.entry(replica).or_insert(level);
+            let is_starved = passed_over >= STARVING_TURNS * candidates.len();
+            Standing { index, replica, load, recent, is_starved, matched: self.memory.matched(prefixes, cache) }
         };
         candidates.iter().enumerate().map(standing).collect()
     }
 
     fn count(&mut self, replica: u64) {
-        *self.recent.entry(replica).or_default() += 1.0;
-        if mean(self.recent.values().copied()) >= RECENT_REQUESTS {
-            self.recent.values_mut().for_each(|count| *count /= 2.0);
+        self.records.values_mut().for_each(|record| record.passed_over += 1);
+        let chosen = self.records.entry(replica).or_default();
+        *chosen = Record { recent: chosen.recent + 1.0, passed_over: 0 };
+        if self.mean_recent() >= RECENT_REQUESTS {
+            self.records.values_mut().for_each(|record| record.recent /= 2.0);
         }
+    }
+
+    fn mean_recent(&self) -> f64 {
+        mean(self.records.values().map(|record| record.recent))
+    }
+}
+
+/// The bounds alone would leave a hot prefix on most of the replicas, with the rest idle.
+fn feed_starved(field: &mut Vec<Standing>) {
+    let least_fed = field.iter().filter(|standing| !standing.is_starved).map(|standing| standing.load).min();
+    let is_due = |standing: &Standing| standing.is_starved && least_fed.is_some_and(|load| standing.load < load);
+    if field.iter().any(is_due) {
+        field.retain(is_due);
     }
 }
 

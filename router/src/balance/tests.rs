@@ -60,6 +60,27 @@ fn one_hot_prefix_spreads() {
 }
 
 #[test]
+fn a_prefix_that_turns_hot_soon_reaches_every_replica() {
+    for replicas in [4, 8] {
+        let (mut router, mut loads, mut taken) = (Balancer::default(), vec![0; replicas], vec![0; replicas]);
+        for seed in 1..=100 * replicas as u32 {
+            router.choose(&prefixes(&[&text(seed, 10)]), &candidates(&loads));
+        }
+        let mut running = VecDeque::new();
+        for _ in 0..25 * replicas {
+            if running.len() == 4 * replicas {
+                loads[running.pop_front().unwrap()] -= 1;
+            }
+            let replica: usize = router.choose(&prefixes(&[&text(0, 1000)]), &candidates(&loads)).unwrap();
+            running.push_back(replica);
+            loads[replica] += 1;
+            taken[replica] += 1;
+        }
+        assert!(taken.iter().all(|count| (13..=37).contains(count)), "{taken:?}");
+    }
+}
+
+#[test]
 fn a_conversation_returns_to_its_replica_through_any_router() {
     let idle = candidates(&[0; 8]);
     let mut homes = std::collections::HashSet::new();

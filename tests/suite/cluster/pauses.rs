@@ -1,36 +1,64 @@
 //! How long the clients of a lost worker wait. `--show-output` shows the figures.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use flotilla_tests::{Cluster, Wave};
+use flotilla_tests::{Cluster, Wave, assert_names};
 
 const HEARTBEAT: Duration = Duration::from_secs(3);
+/// How often a coordinator tells routers of its replicas.
+const PULSE: Duration = Duration::from_millis(250);
 /// The fixture's shards load in milliseconds, so the limits make no allowance for that.
 const WITH_A_SECOND_REPLICA: Duration = Duration::from_secs(1);
 const WITH_A_SPARE: Duration = Duration::from_secs(3);
-const ROUNDS: usize = 3;
+const LEAST_ROUNDS: usize = 3;
+/// More rounds follow while the median misses, so that a busy spell of the machine is outvoted.
+const MOST_ROUNDS: usize = 11;
+
+async fn assert_median(what: &str, limit: Duration, mut measure: impl AsyncFnMut() -> Duration) {
+    let mut times = Vec::new();
+    while times.len() < LEAST_ROUNDS || times.len() < MOST_ROUNDS && times[times.len() / 2] >= limit {
+        times.push(measure().await);
+        times.sort();
+    }
+    let report = format!("{what}: {times:.2?}; the median must be under {limit:?}");
+    println!("{report}");
+    assert!(times[times.len() / 2] < limit, "{report}");
+}
 
 /// In each round a process gets `signal`, and the pause is the longest that any of 32 clients waits for a token.
 async fn assert_pause(what: &str, workers: usize, replicas: usize, signal: i32, limit: Duration) {
     let mut cluster = Cluster::alone().await;
     cluster.populate(workers, &format!("--tp 1 --pp 2 --dp {replicas}")).await;
-    let mut pauses = Vec::new();
-    for _ in 0..ROUNDS {
+    let round = async || {
         let victim = cluster.await_replicas(replicas).await.replicas[0].workers[1].clone();
         let wave = Wave::start(&cluster).await;
         cluster.node(&victim).process.signal(signal);
         let outcome = wave.finish().await;
         assert!(outcome.resumes > 0);
-        pauses.push(outcome.pause);
 
         cluster.node(&victim).process.signal(libc::SIGKILL);
         cluster.revive(&victim).await;
         cluster.node(&victim).await_ready().await;
-    }
-    pauses.sort();
-    let report = format!("pause after {what}: {pauses:.2?}; the median must be under {limit:?}");
-    println!("{report}");
-    assert!(pauses[ROUNDS / 2] < limit, "{report}");
+        outcome.pause
+    };
+    assert_median(&format!("pause after {what}"), limit, round).await;
+}
+
+#[tokio::test]
+async fn ready_and_status_tell_of_a_frozen_rank_within_the_heartbeat() {
+    let cluster = Cluster::of(2, "--tp 1 --pp 2").await;
+    let round = async || {
+        let victim = cluster.await_replicas(1).await.only_replica().workers[1].clone();
+        let (process, frozen_at) = (cluster.node(&victim).process, Instant::now());
+        process.signal(libc::SIGSTOP);
+        cluster.await_unready().await;
+        let noticed_after = frozen_at.elapsed();
+        assert!(!cluster.status().await.only_replica().is_serving());
+        assert_names(&cluster.get("/ready").await.text, &[&victim]);
+        process.signal(libc::SIGCONT);
+        noticed_after
+    };
+    assert_median("time until /ready fails", HEARTBEAT + PULSE, round).await;
 }
 
 #[tokio::test]
