@@ -33,7 +33,7 @@ async fn roles_and_commands_use_etcds_certificates_and_users_and_renew_their_tok
     files.openssl("pkey -in etcd.key -traditional -out etcd.sec1").await;
     let [ca, other_ca, etcd] = ["ca.crt", "other-ca.crt", "etcd"].map(|name| files.path(name));
     // Unlike etcd's simple tokens, these expire however much they are used.
-    let tokens = format!("jwt,pub-key={etcd}.pub,priv-key={etcd}.sec1,sign-method=ES256,ttl=3s");
+    let tokens = format!("jwt,pub-key={etcd}.pub,priv-key={etcd}.sec1,sign-method=ES256,ttl=8s");
     cluster.etcd.require_tls(&format!(
         "--cert-file {etcd}.crt --key-file {etcd}.key --client-cert-auth --trusted-ca-file {ca} \
          --auth-token {tokens} --bcrypt-cost 4"
@@ -65,7 +65,13 @@ async fn roles_and_commands_use_etcds_certificates_and_users_and_renew_their_tok
         (format!("{user} --etcd-ca-file {ca}"), "cannot reach etcd"),
         (format!("{tls} --etcd-user flotilla:a-wrong-password"), "--etcd-password"),
     ] {
-        let complaint = cluster.operate(&format!("model remove {MODEL} {flags}")).await.failure();
+        let mut complaint = String::new();
+        // On a busy machine etcd may be late, and that is no refusal.
+        eventually("etcd answers in time", async || {
+            complaint = cluster.operate(&format!("model remove {MODEL} {flags}")).await.failure();
+            !complaint.contains("no answer within")
+        })
+        .await;
         assert_names(&complaint, &[cause]);
         assert!(!complaint.contains(PASSWORD) && !complaint.contains("a-wrong-password"), "{complaint}");
     }
@@ -73,7 +79,7 @@ async fn roles_and_commands_use_etcds_certificates_and_users_and_renew_their_tok
     assert_names(&run(&mut flotilla(&format!("status --etcd {plain} {right}")), "").await.failure(), &["https://"]);
 
     // By now every role's first token has expired.
-    tokio::time::sleep(Duration::from_secs(4)).await;
+    tokio::time::sleep(Duration::from_secs(9)).await;
     let mut add = cluster.command(&format!("model add --served-model-name second --wait {user} {tls}"));
     cluster.operate(&format!("model remove {MODEL} {right}")).await.success();
     run(add.arg(checkpoint.path()), "").await.success();
