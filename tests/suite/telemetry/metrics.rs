@@ -111,7 +111,9 @@ async fn the_manual_lists_every_metric_and_alert_and_no_other() {
     cluster.choice(json!({"prompt": [1], "max_tokens": 2})).await;
     eventually("the workers have reported", async || {
         let text = coordinator.get("/metrics").await.text;
-        ["flotilla_stage_collective_seconds_total{", "flotilla_expert_imbalance{"].iter().all(|name| text.contains(name))
+        ["flotilla_stage_collective_seconds_total{", "flotilla_expert_imbalance{"]
+            .iter()
+            .all(|name| text.contains(name))
     })
     .await;
     let scraped = cluster.get("/metrics").await.text + &coordinator.get("/metrics").await.text;
