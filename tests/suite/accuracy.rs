@@ -174,6 +174,7 @@ async fn smollm2_from_the_hub_gives_its_recorded_answers() {
 }
 
 #[tokio::test]
+#[ignore = "it downloads 2.7 GB, and computes for a minute or more"]
 async fn granite_from_the_hub_gives_its_recorded_answers_at_ep2_pp2() {
     check_real_model(GRANITE, "--ep 2 --pp 2 --max-model-len 4096", "<|end_of_text|>").await;
 }

@@ -1,6 +1,9 @@
 //! What the fullest rank of a stage holds under one split: in values, and then in bytes on one kind of hardware.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use flotilla_cluster::Split;
 use flotilla_models::{Architecture, Layer, Mixer, Shard, StageLayout, StageRank};
@@ -125,7 +128,7 @@ impl Width {
             is_tied: model.head.is_tied(),
             gpu_kv: of_layers(&gpu_kv_values),
             cpu_kv: of_layers(&cpu_kv_values),
-            activations_per_token: kinds.examples.iter().map(|it| activations(model, it, layout)).max().unwrap_or(0),
+            activations_per_token: activations(model, &kinds.examples, layout),
         }
     }
 }
@@ -149,19 +152,24 @@ fn cpu_kv_values(layer: &Layer, rank: StageRank) -> u64 {
     }
 }
 
-/// The values that a rank works in for each token of its own attention group.
-fn activations(model: &Architecture, layer: &Layer, layout: StageLayout) -> u64 {
-    let attention = match &layer.mixer {
-        Mixer::Attention(attention) => 3 * attention.query_heads * attention.head_size,
-        Mixer::Latent(it) => it.heads * (it.key_size + it.rope_size + it.value_size + it.latent_size),
-    };
-    let dense = layer.feed_forward.dense().map_or(0, |dense| 3 * dense.intermediate_size);
-    let routed = layer.experts().map_or(0, |experts| {
-        let each = model.hidden_size + experts.intermediate_size / layout.expert_slices();
-        let exchanged = if layout.attention_groups() > 1 { 2 * layout.attention_groups() } else { 0 };
-        experts.routing.chosen * each + (1 + exchanged) * model.hidden_size
-    });
-    (2 * model.hidden_size + (attention + dense) / layout.attention_ranks() + routed) as u64
+/// The values that a rank works in for each token of its own attention group. Layers of one size share their room, and
+/// a dense layer's lies beside that of the experts.
+fn activations(model: &Architecture, layers: &[&Layer], layout: StageLayout) -> u64 {
+    let (mut attention, mut dense_widths, mut routed) = (0, BTreeSet::new(), 0);
+    for layer in layers {
+        attention = attention.max(match &layer.mixer {
+            Mixer::Attention(attention) => 3 * attention.query_heads * attention.head_size,
+            Mixer::Latent(it) => it.heads * (it.key_size + it.rope_size + it.value_size + it.latent_size),
+        });
+        dense_widths.extend(layer.feed_forward.dense().map(|dense| dense.intermediate_size));
+        if let Some(experts) = layer.experts() {
+            let each = model.hidden_size + experts.intermediate_size / layout.expert_slices();
+            let exchanged = if layout.attention_groups() > 1 { 2 * layout.attention_groups() } else { 0 };
+            routed = experts.routing.chosen * each + (1 + exchanged) * model.hidden_size;
+        }
+    }
+    let dense = 3 * dense_widths.into_iter().sum::<usize>();
+    (3 * model.hidden_size + (attention + dense) / layout.attention_ranks() + routed) as u64
 }
 
 impl Costs<'_> {
