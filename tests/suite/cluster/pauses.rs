@@ -12,7 +12,8 @@ const WITH_A_SECOND_REPLICA: Duration = Duration::from_secs(1);
 const WITH_A_SPARE: Duration = Duration::from_secs(3);
 const LEAST_ROUNDS: usize = 3;
 /// More rounds follow while the median misses, so that a busy spell of the machine is outvoted.
-const MOST_ROUNDS: usize = 11;
+/// Beyond this many, the back-off of a worker that keeps dying would outlast the test's patience.
+const MOST_ROUNDS: usize = 7;
 
 async fn assert_median(what: &str, limit: Duration, mut measure: impl AsyncFnMut() -> Duration) {
     let mut times = Vec::new();
