@@ -76,6 +76,19 @@ impl Reference {
         self.cases.iter().find(|case| case.name == name).unwrap_or_else(|| panic!("no case {name}")).clone()
     }
 
+    /// The recorded case or, if its routing has a tie, whichever side of that is closer to this scored prompt.
+    pub fn side_taken(&self, case: &Case, choice: &Choice) -> Case {
+        let other = fixtures().join(format!("real/{}.{}.json", self.name, case.name));
+        let distance = |side: &Case| {
+            let rows = side.prompt_ids.iter().zip(&side.prompt_logprobs).zip(&choice.prompt_logprobs);
+            let errors = rows
+                .filter_map(|((id, recorded), found)| Some(found[id.to_string()]["logprob"].as_f64()? - (*recorded)?));
+            errors.map(f64::abs).sum::<f64>()
+        };
+        let other = other.exists().then(|| read_json::<Case>(&other));
+        other.filter(|other| distance(other) < distance(case)).unwrap_or_else(|| case.clone())
+    }
+
     /// The command that serves a real model by its Hub name.
     pub fn serve_from_hub(&self, flags: &str) -> Command {
         serve(self.repository.as_ref().unwrap(), &format!("--revision {} {flags}", self.revision.as_ref().unwrap()))

@@ -188,6 +188,7 @@ async fn check_real_model(name: &str, flags: &str, end_token: &str) {
         let on_path = json!({"forced_token_ids": case.greedy_ids()[..forced]});
 
         let choice = server.choice(case.chat(merged(on_path.clone(), json!({"prompt_logprobs": 0})))).await;
+        let case = reference.side_taken(case, &choice);
         case.check(&choice, "as a chat");
         case.check_prompt_logprobs(&choice, "as a chat");
 
