@@ -157,8 +157,9 @@ async fn bad_requests_get_the_standard_codes() {
 }
 
 #[tokio::test]
-async fn a_stream_can_be_cancelled_and_reports_a_dead_worker() {
-    let server = Server::start(&Checkpoint::with_long_context(), "").await;
+async fn a_stream_can_be_cancelled_and_reports_a_worker_that_is_not_replaced_in_time() {
+    // A lost worker sits out for 250 ms, so the stream cannot resume before this has passed.
+    let server = Server::start(&Checkpoint::with_long_context(), "--resume-timeout 1ms").await;
     let mut client = connect(&server).await;
     let endless = GenerationOptions { max_tokens: Some(120_000), ignore_eos: true, ..Default::default() };
     let mut start = async || {
