@@ -14,6 +14,45 @@ pub struct AttentionShape {
     pub scale: f32,
     pub reach: Reach,
     pub sharpening: Option<Sharpening>,
+    /// Rope turns this many elements at the start of each head.
+    pub rope_size: usize,
+    /// The values are followed by one gate for each output, whose sigmoid multiplies it.
+    pub gated: bool,
+}
+
+impl AttentionShape {
+    /// Causal, with rope over whole heads and the usual scale.
+    pub fn plain(query_heads: usize, kv_heads: usize, head_size: usize) -> Self {
+        let scale = (head_size as f32).sqrt().recip();
+        let (reach, rope_size) = (Reach::All, head_size);
+        Self { query_heads, kv_heads, head_size, scale, reach, sharpening: None, rope_size, gated: false }
+    }
+
+    pub fn input_width(&self) -> usize {
+        match self.reach {
+            Reach::Cross => self.output_width(),
+            _ => self.output_width() * (1 + usize::from(self.gated)) + 2 * self.kv_heads * self.head_size,
+        }
+    }
+
+    pub fn output_width(&self) -> usize {
+        self.query_heads * self.head_size
+    }
+}
+
+/// Pair i turns elements i and i + size / 2, by the angle that its table has at the token's position on axis `axes[i]`.
+/// A position beyond the table counts as its last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RopeShape<'a> {
+    pub size: usize,
+    /// 0, 1 or 2 for each pair; empty if all take axis 0.
+    pub axes: &'a [u8],
+}
+
+impl RopeShape<'_> {
+    pub fn single_axis(size: usize) -> Self {
+        Self { size, axes: &[] }
+    }
 }
 
 /// Which of the tokens up to itself a token sees.
@@ -25,6 +64,8 @@ pub enum Reach {
     /// Those of its own chunk, where the sequence is cut into chunks of this length.
     Chunk(usize),
     Blocks(SparseBlocks),
+    /// None of them, but the keys of its span's [`crate::Cross`].
+    Cross,
 }
 
 /// A head's token in block `q` sees block `k` if `q - k < local`, or if `stride` divides `k + head * head_step + 1`.

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::{
-    AttentionShape, Batch, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights, HeldExpert, LatentShape,
-    Result, Sampled, Slot, WeightBlock, WideNorm,
+    AttentionShape, Batch, DeltaShape, DeltaWeights, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights,
+    HeldExpert, LatentShape, Result, RopeShape, Sampled, Slot, StateId, StoredBlock, WeightBlock, WideNorm,
 };
 
 /// The sizes that a back end reserves for, so that no step allocates on the device.
@@ -80,6 +80,20 @@ pub struct LatentInputs<'a, B: Backend> {
     pub compressed: &'a B::Activations,
 }
 
+/// What becomes of the values that an operation's result lands on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Update {
+    Replace,
+    Add,
+}
+
+/// Values from the host for consecutive token rows.
+#[derive(Clone, Copy)]
+pub struct Overlay<'a> {
+    pub first_row: usize,
+    pub values: StoredBlock<'a>,
+}
+
 /// Names a step between [`Backend::finish`] and the [`Backend::poll`] that returns it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepTicket(pub u64);
@@ -111,6 +125,10 @@ pub trait Backend: Sized + 'static {
     type Attention;
     /// One layer's KV pages.
     type KvPool;
+    /// A gated delta net of one shape, shared by the layers that have it.
+    type Delta;
+    /// One layer's recurrent states.
+    type StatePool;
     /// The experts of all of a rank's layers, and the room that they work in.
     type Experts;
     /// One layer's choice among its experts: weights, placement and counts.
@@ -130,17 +148,26 @@ pub trait Backend: Sized + 'static {
     /// Stacks blocks of `columns` columns, top to bottom.
     fn matrix(&mut self, columns: usize, blocks: &[WeightBlock<'_>]) -> Result<Self::Matrix>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
+    /// Stays in float32, whatever the type of the other weights.
+    fn exact_vector(&mut self, values: &[f32]) -> Result<Self::Vector> {
+        self.vector(values)
+    }
     fn activations(&mut self, width: usize) -> Result<Self::Activations>;
     fn normed(&mut self, width: usize) -> Result<Self::Normed>;
     fn logits(&mut self, width: usize) -> Result<Self::Logits>;
-    /// `table` holds `head_size / 2` pairs (cos, sin) for each position. Pair i turns elements i and
-    /// i + head_size / 2.
-    fn rope(&mut self, head_size: usize, table: &[f32]) -> Result<Self::Rope>;
+    /// `table` holds `size / 2` pairs (cos, sin) for each position.
+    fn rope(&mut self, shape: RopeShape<'_>, table: &[f32]) -> Result<Self::Rope>;
     fn attention(&mut self, shape: AttentionShape) -> Result<Self::Attention>;
     fn latent_attention(&mut self, shape: LatentShape) -> Result<Self::Attention>;
     /// The bytes of one page in one layer.
     fn page_bytes(&self, attention: &Self::Attention) -> usize;
     fn kv_pool(&mut self, attention: &Self::Attention, pages: usize) -> Result<Self::KvPool>;
+    fn delta(&mut self, shape: DeltaShape) -> Result<Self::Delta>;
+    /// The bytes of one state in one layer, with what its convolution remembers.
+    fn state_bytes(&self, delta: &Self::Delta) -> usize;
+    fn state_pool(&mut self, delta: &Self::Delta, states: usize) -> Result<Self::StatePool>;
+    /// Takes effect after the operations queued so far. Never part of a graph.
+    fn copy_state(&mut self, pool: &mut Self::StatePool, from: StateId, to: StateId) -> Result<()>;
 
     fn experts(&mut self, shape: ExpertShape) -> Result<Self::Experts>;
     /// Fills a slot. Between steps, it takes effect after those that have been finished.
@@ -171,6 +198,8 @@ pub trait Backend: Sized + 'static {
         scale: f32,
         hidden: &mut Self::Activations,
     ) -> Result<()>;
+    /// The overlays' rows are as wide as `hidden`. Never part of a graph.
+    fn overlay(&mut self, overlays: &[Overlay<'_>], update: Update, hidden: &mut Self::Activations) -> Result<()>;
     fn normalise(&mut self, hidden: &Self::Activations, norm: &Norm<Self>, out: &mut Self::Normed) -> Result<()>;
     fn project(&mut self, input: &Self::Normed, linear: &Linear<Self>, out: &mut Self::Activations) -> Result<()>;
     /// `linear` holds the gate's rows and then the up rows. `scratch` is as wide as both.
@@ -198,7 +227,7 @@ pub trait Backend: Sized + 'static {
     /// To `-limit..=limit`.
     fn clamp(&mut self, values: &mut Self::Activations, limit: f32) -> Result<()>;
     /// Applies the RMS `head_norms` (query, key) to each head and then rope, where they are given, stores keys and
-    /// values, and attends causally. A row of `qkv` holds queries, keys, then values, and is clobbered.
+    /// values, and attends causally. A row of `qkv` holds queries, keys, values and any gates, and is clobbered.
     fn attend(
         &mut self,
         attention: &Self::Attention,
@@ -209,7 +238,8 @@ pub trait Backend: Sized + 'static {
         out: &mut Self::Activations,
     ) -> Result<()>;
     /// `queries` holds `key_size` and then `rope_size` values for each head, and is clobbered. `compressed` holds a
-    /// token's latent and then its rope key, which are cached after their norm and their rope.
+    /// token's latent and then its rope key, which are cached after their norm and their rope. Rope goes by the
+    /// position in the sequence alone.
     fn attend_latent(
         &mut self,
         attention: &Self::Attention,
@@ -217,6 +247,26 @@ pub trait Backend: Sized + 'static {
         expansion: &Expansion<Self>,
         inputs: LatentInputs<'_, Self>,
         pool: &mut Self::KvPool,
+        out: &mut Self::Activations,
+    ) -> Result<()>;
+    /// For attention of [`crate::Reach::Cross`], with no rope. `queries` is clobbered.
+    fn attend_cross(
+        &mut self,
+        attention: &Self::Attention,
+        query_norm: Option<&Norm<Self>>,
+        queries: &mut Self::Activations,
+        pool: &Self::KvPool,
+        out: &mut Self::Activations,
+    ) -> Result<()>;
+    /// Sets to zero the rows of the tokens that have no [`crate::Sight`] that is `fed`.
+    fn mask_unfed(&mut self, values: &mut Self::Activations) -> Result<()>;
+    /// Runs each span on its state. `projected` is clobbered.
+    fn recur(
+        &mut self,
+        delta: &Self::Delta,
+        weights: &DeltaWeights<Self>,
+        projected: &mut Self::Activations,
+        pool: &mut Self::StatePool,
         out: &mut Self::Activations,
     ) -> Result<()>;
     /// Routes the batch's tokens, and runs the experts that this rank serves. The results stay in `experts`.
@@ -246,8 +296,19 @@ pub trait Backend: Sized + 'static {
         scratch: &mut Self::Normed,
         logits: &mut Self::Logits,
     ) -> Result<()>;
+    /// Leaves this output of the current step only the tokens whose bits are set, as if the others were banned. Token
+    /// `t` is bit `t % 32` of word `t / 32`; tokens beyond the mask are not allowed. Call it before that output's
+    /// [`Self::sample`]. Earlier steps may be polled before this one is finished.
+    fn allow(&mut self, output: usize, mask: &[u32]) -> Result<()>;
     /// Chooses a token for each of these outputs, from the first rows of `logits`. Never part of a graph.
     fn sample(&mut self, logits: &Self::Logits, outputs: Range<usize>) -> Result<()>;
+    /// For each range of token rows, the sum of those rows after the norm. It waits for all that is queued.
+    fn sum_rows(
+        &mut self,
+        hidden: &Self::Activations,
+        norm: &Norm<Self>,
+        rows: &[Range<usize>],
+    ) -> Result<Vec<Vec<f32>>>;
 
     fn all_reduce(&mut self, group: &mut Self::Group, values: &mut Self::Activations) -> Result<()>;
     /// Lays the first `rows` rows of every rank's `part` side by side in `whole`, cutting off what does not fit.

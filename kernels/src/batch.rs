@@ -1,5 +1,7 @@
 //! What one step computes, and what it returns.
 
+use std::ops::Range;
+
 /// Tokens in one KV page.
 pub const PAGE_TOKENS: usize = 16;
 
@@ -10,6 +12,10 @@ pub struct PageId(pub u32);
 /// Where a back end keeps a running sequence's last sample and token counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u32);
+
+/// A place in the pools of recurrent state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateId(pub u32);
 
 /// One step's work. Its token rows are the spans' tokens, in order.
 #[derive(Default)]
@@ -30,6 +36,54 @@ pub struct Span<'a> {
     pub position: usize,
     /// The sequence's pages from its start, enough to hold this span.
     pub pages: &'a [PageId],
+    /// The recurrent state that it continues and updates. At position 0 it starts from zeros, whatever lies there.
+    pub state: StateId,
+    pub rope: RopePositions<'a>,
+    pub cross: Cross<'a>,
+}
+
+/// Where a span's tokens lie on rope's three axes.
+#[derive(Clone, Copy, Debug)]
+pub enum RopePositions<'a> {
+    /// At their positions in the sequence plus this, on every axis.
+    Shifted(i32),
+    /// One for each token.
+    Listed(&'a [[u32; 3]]),
+}
+
+impl RopePositions<'_> {
+    /// Of token `index` in a span that starts at `position`.
+    pub fn of(&self, position: usize, index: usize) -> [u32; 3] {
+        match *self {
+            Self::Shifted(shift) => [((position + index) as u32).saturating_add_signed(shift); 3],
+            Self::Listed(positions) => positions[index],
+        }
+    }
+}
+
+/// What a span's tokens see in cross-attention.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cross<'a> {
+    /// In the pools of the cross-attention layers.
+    pub pages: &'a [PageId],
+    /// Ascending, and of the whole sequence. A token before the first sees nothing and is not fed.
+    pub sights: &'a [Sight],
+}
+
+/// Holds from a position of the sequence up to the next sight's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sight {
+    pub position: usize,
+    /// If it is empty, attention gives zeros.
+    pub keys: Range<usize>,
+    /// See [`crate::Backend::mask_unfed`].
+    pub fed: bool,
+}
+
+impl<'a> Cross<'a> {
+    pub fn sight(&self, position: usize) -> Option<&'a Sight> {
+        self.sights[..self.sights.partition_point(|sight| sight.position <= position)].last()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -39,7 +93,12 @@ pub enum Input<'a> {
     LastChosen(Slot),
 }
 
-impl Span<'_> {
+impl<'a> Span<'a> {
+    /// Of text alone, in a model without recurrent state.
+    pub fn new(input: Input<'a>, position: usize, pages: &'a [PageId]) -> Self {
+        Self { input, position, pages, state: StateId(0), rope: RopePositions::Shifted(0), cross: Cross::default() }
+    }
+
     pub fn tokens(&self) -> usize {
         match self.input {
             Input::Tokens(tokens) => tokens.len(),

@@ -1,6 +1,6 @@
 //! Mixtures of experts: how tokens choose them, and which of them a rank holds.
 
-use crate::{Backend, WeightBlock};
+use crate::{Backend, Quantisation, WeightBlock};
 
 /// The experts that one rank holds, of all its layers together.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,6 +12,8 @@ pub struct ExpertShape {
     pub slots: usize,
     /// The ranks whose tokens meet in an [`Exchange`]; 1 without one.
     pub sources: usize,
+    /// Whether any of them may be packed. Their formats may differ, and some may be plain.
+    pub packed: bool,
     pub routing: Routing,
 }
 
@@ -55,6 +57,12 @@ pub struct ExpertWeights<'a> {
     pub gate: WeightBlock<'a>,
     pub up: WeightBlock<'a>,
     pub down: WeightBlock<'a>,
+}
+
+impl ExpertWeights<'_> {
+    pub fn quantised(&self, to: Quantisation) -> ExpertWeights<'_> {
+        ExpertWeights { gate: self.gate.quantised(to), up: self.up.quantised(to), down: self.down.quantised(to) }
+    }
 }
 
 /// The copy of an expert that this rank holds. Token row `r` uses copy `(r + expert) % copies`, so the ranks

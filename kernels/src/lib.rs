@@ -6,19 +6,29 @@ mod bandwidth;
 mod batch;
 pub mod cpu;
 pub mod cuda;
+mod delta;
 mod error;
 mod experts;
 mod inspect;
 pub mod noise;
+mod packed;
+mod sheets;
 mod weights;
 
-pub use attention::{AttentionShape, Expansion, LatentShape, Reach, Sharpening, SparseBlocks, WideNorm};
+pub use attention::{AttentionShape, Expansion, LatentShape, Reach, RopeShape, Sharpening, SparseBlocks, WideNorm};
 pub use backend::{
-    Backend, Capacity, ExchangeTime, Gate, LatentInputs, Linear, Memory, Norm, NormKind, Residual, StepTicket,
+    Backend, Capacity, ExchangeTime, Gate, LatentInputs, Linear, Memory, Norm, NormKind, Overlay, Residual, StepTicket,
+    Update,
 };
 pub use bandwidth::memory_bandwidth;
-pub use batch::{Batch, Choice, Filters, Input, Output, PAGE_TOKENS, PageId, Penalties, Sampled, Slot, Span};
+pub use batch::{
+    Batch, Choice, Cross, Filters, Input, Output, PAGE_TOKENS, PageId, Penalties, RopePositions, Sampled, Sight, Slot,
+    Span, StateId,
+};
+pub use delta::{DeltaShape, DeltaWeights};
 pub use error::{Error, Result};
 pub use experts::{Exchange, ExpertCounts, ExpertGroups, ExpertShape, ExpertWeights, HeldExpert, Routing, Scoring};
 pub use inspect::Inspect;
+pub use sheets::{Activation, Columns, HostRows, Segment, SheetAttentionShape, Sheets, Tap};
+pub use packed::{Codes, Groups, INT4_GROUP, PackedBlock, Quantisation};
 pub use weights::{Dtype, StoredBlock, WeightBlock};

@@ -2,6 +2,8 @@
 
 use half::{bf16, f16};
 
+use crate::{PackedBlock, Quantisation};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dtype {
     Bf16,
@@ -57,6 +59,13 @@ pub enum WeightBlock<'a> {
         first_index: u64,
         row_stride: usize,
     },
+    Packed(PackedBlock<'a>),
+    /// A stored or random block, to be rounded as it loads. [`WeightBlock::quantised`] makes one.
+    #[non_exhaustive]
+    Quantised {
+        source: &'a WeightBlock<'a>,
+        to: Quantisation,
+    },
 }
 
 impl WeightBlock<'_> {
@@ -64,6 +73,17 @@ impl WeightBlock<'_> {
         match self {
             Self::Stored(block) => block.rows,
             Self::Random { rows, .. } => *rows,
+            Self::Packed(block) => block.rows,
+            Self::Quantised { source, .. } => source.rows(),
         }
+    }
+
+    pub fn is_packed(&self) -> bool {
+        matches!(self, Self::Packed(_) | Self::Quantised { .. })
+    }
+
+    /// A block that is packed already stays as it is.
+    pub fn quantised(&self, to: Quantisation) -> WeightBlock<'_> {
+        if self.is_packed() { *self } else { WeightBlock::Quantised { source: self, to } }
     }
 }

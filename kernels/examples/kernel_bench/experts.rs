@@ -19,6 +19,7 @@ const SHAPE: ExpertShape = ExpertShape {
     intermediate_size: 768,
     slots: LAYERS * 128,
     sources: 1,
+    packed: false,
     routing: Routing {
         experts: 128,
         chosen: 8,
@@ -56,7 +57,7 @@ pub fn report(sweeping: bool) -> Result<()> {
     println!("\nThe experts of qwen3-30b-a3b: microseconds (floor)\n| Tokens | Distinct experts | Layer |");
     let usual = Tuning::default().expert_tile_room;
     for tokens in TOKENS {
-        let spans = vec![Span { input: Input::Tokens(&ids[..tokens]), position: 0, pages: &pages }];
+        let spans = vec![Span::new(Input::Tokens(&ids[..tokens]), 0, &pages)];
         let batch = Batch { spans, ..Batch::default() };
         print!("| {tokens} |");
         for room in [usual].into_iter().chain([0.5, 1.5, 6.0, 100.0].into_iter().filter(|_| sweeping)) {

@@ -3,7 +3,7 @@
 use flotilla_kernels::cuda::CudaBackend as Cuda;
 use flotilla_kernels::{
     Backend, Batch, Capacity, Dtype, Expansion, Input, LatentInputs, LatentShape, Norm, NormKind, PAGE_TOKENS, PageId,
-    Result, Span,
+    Result, RopeShape, Span,
 };
 
 use crate::stack::{median_seconds, random, wait};
@@ -19,7 +19,7 @@ pub fn report() -> Result<()> {
         let capacity = Capacity { tokens: 4096, sequences: 64, context: CONTEXT, vocabulary: 0 };
         let backend = &mut Cuda::new(0, Dtype::Bf16, capacity)?;
         let attention = backend.latent_attention(shape)?;
-        let rope = backend.rope(64, &[0.6, 0.8].repeat(CONTEXT * 32))?;
+        let rope = backend.rope(RopeShape::single_axis(64), &[0.6, 0.8].repeat(CONTEXT * 32))?;
         let norm = Norm { kind: NormKind::Rms, weight: backend.vector(&[1.0; 512])?, bias: None, epsilon: 1e-6 };
         let expansion = Expansion { norm, weight: random(backend, 1, (heads * 256, 512))?.weight };
         let mut queries = random(backend, 2, (capacity.tokens, heads * 192))?.weight;
@@ -27,7 +27,7 @@ pub fn report() -> Result<()> {
         let (mut out, mut pool) = (backend.activations(heads * 128)?, backend.kv_pool(&attention, PAGES)?);
         let (ids, pages): (_, Vec<_>) = ([0; 4096], (0..PAGES as u32).map(PageId).collect());
         for Work { sequences, tokens, context } in WORK {
-            let span = |pages| Span { input: Input::Tokens(&ids[..tokens]), position: context - tokens, pages };
+            let span = |pages| Span::new(Input::Tokens(&ids[..tokens]), context - tokens, pages);
             let batch = Batch {
                 spans: pages.chunks(context / PAGE_TOKENS).take(sequences).map(span).collect(),
                 ..Batch::default()

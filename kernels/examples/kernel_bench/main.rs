@@ -1,7 +1,9 @@
 //! Times each kernel at real sizes, beside its floor on an H100. `--library` adds the same with cuBLASLt alone, and
-//! `--sweep` searches for better ways to divide the streamed products. `--sparse` leaves out the dense shapes.
+//! `--sweep` searches for better ways to divide the streamed products. `--sparse` leaves out the dense shapes, and
+//! `--hybrid` times only Qwen3.5's mixers and its tower.
 
 mod experts;
+mod hybrid;
 mod latent;
 mod stack;
 mod sweep;
@@ -111,6 +113,10 @@ fn report(backend: &mut CudaBackend, stack: &mut Stack, sizes: &Sizes) -> Result
 
 fn main() -> Result<()> {
     let asked = |flag| std::env::args().any(|argument| argument == flag);
+    hybrid::report()?;
+    if asked("--hybrid") {
+        return Ok(());
+    }
     experts::report(asked("--sweep"))?;
     latent::report()?;
     for sizes in &SHAPES[..if asked("--sparse") { 1 } else { SHAPES.len() }] {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use flotilla_kernels::cuda::CudaBackend as Cuda;
 use flotilla_kernels::{
     AttentionShape, Backend, Batch, Choice, Filters, Gate, Input, Linear, Norm, NormKind, Output, PAGE_TOKENS, PageId,
-    Penalties, Reach, Residual, Result, Slot, Span, WeightBlock,
+    Penalties, Residual, Result, RopeShape, Slot, Span, WeightBlock,
 };
 
 use crate::{CONTEXT, Sizes, Work};
@@ -79,15 +79,7 @@ pub fn median_seconds(
 impl Stack {
     pub fn new(backend: &mut Cuda, sizes: &Sizes) -> Result<Self> {
         let Sizes { query_heads, kv_heads, head_size, .. } = *sizes;
-        let scale = (head_size as f32).sqrt().recip();
-        let attention = backend.attention(AttentionShape {
-            query_heads,
-            kv_heads,
-            head_size,
-            scale,
-            reach: Reach::All,
-            sharpening: None,
-        })?;
+        let attention = backend.attention(AttentionShape::plain(query_heads, kv_heads, head_size))?;
         let mut layers = Vec::new();
         for layer in 0..sizes.layers as u64 {
             let mut linear =
@@ -114,7 +106,7 @@ impl Stack {
                 epsilon: 1e-5,
             },
             attention,
-            rope: backend.rope(head_size, &table)?,
+            rope: backend.rope(RopeShape::single_axis(head_size), &table)?,
             normed: backend.normed(sizes.hidden)?,
             buffers: [hidden?, qkv?, attended?, gate_up?, gated?],
             logits: backend.logits(sizes.vocabulary)?,
@@ -128,7 +120,7 @@ impl Stack {
     fn fill_pools(&mut self, backend: &mut Cuda) -> Result<()> {
         let (tokens, pages): (Vec<u32>, Vec<_>) = ((0..8192).collect(), (0..POOL_PAGES as u32).map(PageId).collect());
         for pages in pages.chunks(tokens.len() / PAGE_TOKENS) {
-            let spans = vec![Span { input: Input::Tokens(&tokens), position: 0, pages }];
+            let spans = vec![Span::new(Input::Tokens(&tokens), 0, pages)];
             backend.begin(&Batch { spans, ..Batch::default() })?;
             self.start(backend)?;
             self.run(backend, &Operation::LAYER, 0)?;
@@ -168,7 +160,7 @@ impl Stack {
         let ids: Vec<u32> = (0..(sequences * tokens) as u32).collect();
         let pages: Vec<_> = (0..POOL_PAGES as u32).map(PageId).collect();
         let sequence_pages = pages.chunks(context.div_ceil(PAGE_TOKENS));
-        let span = |(ids, pages)| Span { input: Input::Tokens(ids), position: context - tokens, pages };
+        let span = |(ids, pages)| Span::new(Input::Tokens(ids), context - tokens, pages);
         let output = |sequence: usize| {
             let Sampling { temperature, filters, penalties } = sampling;
             let (vocabulary_size, noise_key) = (self.vocabulary, sequence as u64);

@@ -6,31 +6,34 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::CpuOptions;
-use super::attention::{self, Attention, KvPool};
+use super::attend::{Readers, attend};
+use super::attention::{self, Attention, KvPool, wrong_kind};
 use super::buffer::Rows;
-use super::elementwise::{ELEMENT_WORK, add, clamp, gate_rows};
+use super::delta::{self, Recurrence, StatePool};
+use super::elementwise::{ELEMENT_WORK, add, clamp, gate_rows, widen_rows};
 use super::experts::{self, Experts};
 use super::group::{FORMATION_TIME, Group, Invitation};
 use super::latent;
 use super::matrix::Matrix;
-use super::norm::{normalise, normalise_into, normalise_wide};
+use super::norm::{normalise, normalise_heads, normalise_into, normalise_wide, sum_normalised};
 use super::product::Product;
+use super::rope::Rope;
 use super::routing::Router;
 use super::sampler::Sampler;
 use super::simd::InstructionSet;
-use super::step::Step;
+use super::step::{SpanRows, Step};
 use super::team::Team;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Error, Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape,
-    ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, Residual, Result,
-    Sampled, Slot, StepTicket, WeightBlock, WideNorm,
+    AttentionShape, Backend, Batch, Capacity, DeltaShape, DeltaWeights, Error, Exchange, ExchangeTime, Expansion,
+    ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory,
+    Norm, Overlay, Residual, Result, RopeShape, Sampled, Slot, StateId, StepTicket, Update, WeightBlock, WideNorm,
 };
 
 pub struct CpuBackend {
     capacity: Capacity,
     options: CpuOptions,
-    instructions: InstructionSet,
-    team: Team,
+    pub(super) instructions: InstructionSet,
+    pub(super) team: Team,
     sampler: Sampler,
     step: Step,
     /// Holds a product until it joins the hidden state.
@@ -79,15 +82,17 @@ impl CpuBackend {
         next.map_or(Ok(()), |(norm, out)| self.normalise(hidden, norm, out))
     }
 
-    fn may_attend(&self, pool: &KvPool) -> Result<()> {
-        // Once a layer, since a large model's step can take minutes.
+    /// Called at least once a layer, since a large model's step can take minutes.
+    pub(super) fn check_interrupt(&self) -> Result<()> {
         if self.options.interrupt.is_raised() {
             return Err(Error::Collective("the step was interrupted".into()));
         }
-        match self.step.spans.iter().flat_map(|span| &span.pages).find(|page| page.0 as usize >= pool.pages) {
-            Some(page) => Err(Error::Unsupported(format!("page {} is outside a pool of {}", page.0, pool.pages))),
-            None => Ok(()),
-        }
+        Ok(())
+    }
+
+    fn may_attend(&self, pool: &KvPool) -> Result<()> {
+        self.check_interrupt()?;
+        self.step.spans.iter().try_for_each(|span| pool.check(&span.pages, span.position + span.rows.len()))
     }
 }
 
@@ -98,19 +103,17 @@ fn timed<T>(total: &mut Duration, exchange: impl FnOnce() -> T) -> T {
     outcome
 }
 
-fn wrong_kind() -> Error {
-    Error::Unsupported("this attention was made for the other kind of layer".into())
-}
-
 impl Backend for CpuBackend {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type Activations = Rows;
     type Normed = Rows;
     type Logits = Rows;
-    type Rope = Vec<f32>;
+    type Rope = Rope;
     type Attention = Attention;
     type KvPool = KvPool;
+    type Delta = DeltaShape;
+    type StatePool = StatePool;
     type Experts = Experts;
     type Router = Router;
     type Invitation = Invitation;
@@ -131,6 +134,10 @@ impl Backend for CpuBackend {
         Ok(values.to_vec())
     }
 
+    fn exact_vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {
+        self.vector(values)
+    }
+
     fn activations(&mut self, width: usize) -> Result<Rows> {
         Rows::new(self.capacity.tokens, width)
     }
@@ -143,8 +150,8 @@ impl Backend for CpuBackend {
         Rows::new(self.capacity.sequences, width)
     }
 
-    fn rope(&mut self, _head_size: usize, table: &[f32]) -> Result<Vec<f32>> {
-        Ok(table.to_vec())
+    fn rope(&mut self, shape: RopeShape<'_>, table: &[f32]) -> Result<Rope> {
+        Rope::new(shape, table)
     }
 
     fn attention(&mut self, shape: AttentionShape) -> Result<Attention> {
@@ -161,6 +168,22 @@ impl Backend for CpuBackend {
 
     fn kv_pool(&mut self, attention: &Attention, pages: usize) -> Result<KvPool> {
         KvPool::new(attention, pages)
+    }
+
+    fn delta(&mut self, shape: DeltaShape) -> Result<DeltaShape> {
+        delta::check(&shape).map(|()| shape)
+    }
+
+    fn state_bytes(&self, shape: &DeltaShape) -> usize {
+        delta::state_values(shape) * size_of::<f32>()
+    }
+
+    fn state_pool(&mut self, shape: &DeltaShape, states: usize) -> Result<StatePool> {
+        StatePool::new(shape, states)
+    }
+
+    fn copy_state(&mut self, pool: &mut StatePool, from: StateId, to: StateId) -> Result<()> {
+        pool.copy(from, to)
     }
 
     fn experts(&mut self, shape: ExpertShape) -> Result<Experts> {
@@ -216,6 +239,13 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn overlay(&mut self, overlays: &[Overlay<'_>], update: Update, hidden: &mut Rows) -> Result<()> {
+        let (width, rows) = (hidden.width, self.step.rows());
+        overlays.iter().try_for_each(|&Overlay { first_row, values }| {
+            widen_rows(values, width, update, &mut hidden.first_mut(rows)[first_row.min(rows) * width..])
+        })
+    }
+
     fn normalise(&mut self, hidden: &Rows, norm: &Norm<Self>, out: &mut Rows) -> Result<()> {
         (0..self.step.rows()).for_each(|row| normalise_into(hidden.row(row), norm, out.row_mut(row)));
         Ok(())
@@ -255,23 +285,28 @@ impl Backend for CpuBackend {
     fn attend(
         &mut self,
         attention: &Attention,
-        rope: Option<&Vec<f32>>,
+        rope: Option<&Rope>,
         head_norms: Option<(&Norm<Self>, &Norm<Self>)>,
         qkv: &mut Rows,
         pool: &mut KvPool,
         out: &mut Rows,
     ) -> Result<()> {
-        let Attention::Heads(shape) = attention else { return Err(wrong_kind()) };
+        let shape = attention.causal()?;
         self.may_attend(pool)?;
-        attention::store(shape, rope.map(Vec::as_slice), head_norms, &self.step.spans, qkv, pool);
-        attention::attend(&mut self.team, self.instructions, shape, &self.step.spans, qkv, pool, out);
+        rope.map_or(Ok(()), |rope| rope.check_size(shape.rope_size))?;
+        attention::store(shape, rope, head_norms, &self.step.spans, qkv, pool);
+        let readers: Vec<_> = self.step.spans.iter().map(Readers::causal).collect();
+        attend(&mut self.team, self.instructions, shape, &readers, qkv, pool, out);
+        if shape.gated {
+            attention::gate(shape, self.step.unpadded_rows(), qkv, out);
+        }
         Ok(())
     }
 
     fn attend_latent(
         &mut self,
         attention: &Attention,
-        rope: &Vec<f32>,
+        rope: &Rope,
         expansion: &Expansion<Self>,
         mut inputs: LatentInputs<'_, Self>,
         pool: &mut KvPool,
@@ -279,10 +314,56 @@ impl Backend for CpuBackend {
     ) -> Result<()> {
         let Attention::Latent(shape) = attention else { return Err(wrong_kind()) };
         self.may_attend(pool)?;
+        rope.check_size(shape.rope_size)?;
         latent::store(shape, rope, expansion, &self.step.spans, &mut inputs, pool);
         let attend = latent::Attend { shape, weight: &expansion.weight, queries: inputs.queries, pool };
         attend.write(&mut self.team, self.instructions, &self.step.spans, out);
         Ok(())
+    }
+
+    fn attend_cross(
+        &mut self,
+        attention: &Attention,
+        query_norm: Option<&Norm<Self>>,
+        queries: &mut Rows,
+        pool: &KvPool,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let shape = attention.cross()?;
+        for cross in self.step.spans.iter().map(SpanRows::cross) {
+            let seen = cross.sights.iter().filter(|sight| !sight.keys.is_empty());
+            pool.check(cross.pages, seen.map(|sight| sight.keys.end).max().unwrap_or(0))?;
+        }
+        for row in 0..self.step.rows() {
+            normalise_heads(&mut queries.row_mut(row)[..shape.output_width()], shape.head_size, query_norm);
+        }
+        let readers: Vec<_> = self.step.spans.iter().map(Readers::cross).collect();
+        attend(&mut self.team, self.instructions, shape, &readers, queries, pool, out);
+        Ok(())
+    }
+
+    fn mask_unfed(&mut self, values: &mut Rows) -> Result<()> {
+        for span in &self.step.spans {
+            for (row, position) in span.rows.clone().zip(span.position..) {
+                if !span.cross().sight(position).is_some_and(|sight| sight.fed) {
+                    values.row_mut(row).fill(0.0);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn recur(
+        &mut self,
+        shape: &DeltaShape,
+        weights: &DeltaWeights<Self>,
+        projected: &mut Rows,
+        pool: &mut StatePool,
+        out: &mut Rows,
+    ) -> Result<()> {
+        self.check_interrupt()?;
+        let mut recurrence = Recurrence { shape, weights, projected, pool, out };
+        self.step.spans.iter().try_for_each(|span| recurrence.run(&mut self.team, self.instructions, span))
     }
 
     fn run_experts(
@@ -327,6 +408,12 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn allow(&mut self, output: usize, mask: &[u32]) -> Result<()> {
+        let request = self.step.requests.get_mut(output);
+        request.ok_or_else(|| Error::Unsupported(format!("the step has no output {output}")))?.allow(mask);
+        Ok(())
+    }
+
     fn sample(&mut self, logits: &Rows, outputs: Range<usize>) -> Result<()> {
         let vocabulary = self.capacity.vocabulary.min(logits.width);
         let (requests, results) = (&self.step.requests[outputs.clone()], &mut self.step.results[outputs]);
@@ -338,6 +425,10 @@ impl Backend for CpuBackend {
         });
         requests.iter().zip(results).for_each(|(request, result)| self.sampler.record(request, result.token));
         Ok(())
+    }
+
+    fn sum_rows(&mut self, hidden: &Rows, norm: &Norm<Self>, rows: &[Range<usize>]) -> Result<Vec<Vec<f32>>> {
+        rows.iter().map(|rows| sum_normalised(hidden, norm, rows)).collect()
     }
 
     fn all_reduce(&mut self, group: &mut Group, values: &mut Rows) -> Result<()> {

@@ -3,12 +3,12 @@
 use super::buffer::Rows;
 use super::simd::{InstructionSet, Kernel, LANES, Simd};
 use super::team::Team;
-use crate::Gate;
+use crate::{Error, Gate, Result, StoredBlock, Update};
 
 /// What one element of an activation or a sample costs, in multiply-adds of a product.
 pub const ELEMENT_WORK: usize = 16;
 /// With this slope a sigmoid is close to the normal distribution.
-const GELU_SLOPE: f32 = 1.702;
+pub const GELU_SLOPE: f32 = 1.702;
 
 /// `e^x` within two units in the last place; 0 below -87, where it stops being a normal float.
 #[inline(always)]
@@ -74,6 +74,11 @@ pub fn sigmoid(x: f32) -> f32 {
     (1.0 + exp(-x)).recip()
 }
 
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
 /// `turns` holds a (cos, sin) pair for each element of the head's first half.
 pub fn rotate(head: &mut [f32], turns: &[f32]) {
     let (first, second) = head.split_at_mut(head.len() / 2);
@@ -84,6 +89,24 @@ pub fn rotate(head: &mut [f32], turns: &[f32]) {
 
 pub fn add(sums: &mut [f32], values: &[f32]) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+}
+
+/// Lays a block's rows of `width` values over the first rows of `out`.
+pub fn widen_rows(block: StoredBlock<'_>, width: usize, update: Update, out: &mut [f32]) -> Result<()> {
+    let StoredBlock { dtype, bytes, rows, row_stride } = block;
+    let needed = rows.checked_sub(1).map_or(0, |last| (last * row_stride + width) * dtype.bytes());
+    if bytes.len() < needed || out.len() < rows * width {
+        let (bytes, room) = (bytes.len(), out.len() / width);
+        return Err(Error::Unsupported(format!(
+            "cannot lay {rows} rows of {width} from {bytes} bytes over {room} rows"
+        )));
+    }
+    for (row, cells) in out.chunks_mut(width).take(rows).enumerate() {
+        for (cell, value) in cells.iter_mut().zip(dtype.widen(block.row(row, width))) {
+            *cell = if update == Update::Add { *cell + value } else { value };
+        }
+    }
+    Ok(())
 }
 
 /// A NaN stays one.
@@ -122,8 +145,8 @@ impl Kernel for GateRow<'_> {
         let cells = self.out.iter_mut().zip(gates).zip(ups);
         match self.gate {
             Gate::Silu => {
-                for ((out, gate), up) in cells {
-                    *out = gate / (1.0 + exp(-gate)) * up;
+                for ((out, &gate), up) in cells {
+                    *out = silu(gate) * up;
                 }
             }
             Gate::ClampedGelu { limit } => {

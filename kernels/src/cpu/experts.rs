@@ -44,7 +44,7 @@ struct Visit {
 
 impl Experts {
     pub(super) fn new(shape: ExpertShape, tokens: usize) -> Result<Self> {
-        let ExpertShape { hidden_size, intermediate_size, slots, sources, routing } = shape;
+        let ExpertShape { hidden_size, intermediate_size, slots, sources, routing, .. } = shape;
         routing::check(&routing)?;
         let visits = tokens * sources * routing.chosen;
         Ok(Self {

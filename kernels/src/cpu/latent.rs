@@ -13,6 +13,7 @@ use super::matrix::{Matrix, Panels};
 use super::norm::normalise;
 use super::panel::{Panel, TILE_ROWS, accumulate, sum_lanes};
 use super::product::pieces;
+use super::rope::Rope;
 use super::simd::{Element, InstructionSet, Kernel, LANES, Simd};
 use super::step::SpanRows;
 use super::team::Team;
@@ -32,7 +33,7 @@ pub fn check(shape: &LatentShape) -> Result<()> {
 /// Turns the queries, and caches the spans' tokens.
 pub fn store(
     shape: &LatentShape,
-    rope: &[f32],
+    rope: &Rope,
     expansion: &Expansion<CpuBackend>,
     spans: &[SpanRows],
     inputs: &mut LatentInputs<'_, CpuBackend>,
@@ -42,7 +43,7 @@ pub fn store(
     let mut token = vec![0.0; latent_size + rope_size];
     for span in spans {
         for (row, position) in span.rows.clone().zip(span.position..) {
-            let turns = &rope[position * rope_size..][..rope_size];
+            let turns = &rope.turns(span.places[row - span.rows.start]);
             let queries = inputs.queries.row_mut(row).chunks_mut(key_size + rope_size).take(heads);
             queries.for_each(|query| rotate(&mut query[key_size..], turns));
             token.copy_from_slice(&inputs.compressed.row(row)[..latent_size + rope_size]);
@@ -102,6 +103,7 @@ impl Kernel for Task<'_> {
             Panels::Bf16(weights) => self.attend(simd, weights),
             Panels::F16(weights) => self.attend(simd, weights),
             Panels::F32(weights) => self.attend(simd, weights),
+            Panels::Packed(weights) => self.attend(simd, weights.whole()),
         }
     }
 }

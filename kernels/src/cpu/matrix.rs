@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use super::buffer::Buffer;
+use super::packed::PackedPanels;
 use super::simd::{Element, LANES};
 use super::team::Team;
 use crate::{Dtype, Error, Result, WeightBlock, noise};
@@ -20,6 +21,7 @@ pub enum Panels {
     Bf16(Buffer<[bf16; LANES]>),
     F16(Buffer<[f16; LANES]>),
     F32(Buffer<[f32; LANES]>),
+    Packed(PackedPanels),
 }
 
 impl Matrix {
@@ -33,9 +35,12 @@ impl Matrix {
         if rows == 0 || columns == 0 {
             return Err(Error::Unsupported(format!("a matrix of {rows} by {columns} is empty")));
         }
+        if blocks.iter().any(WeightBlock::is_packed) {
+            return Ok(Self { rows, columns, panels: Panels::Packed(PackedPanels::new(team, columns, blocks)?) });
+        }
         let dtypes = blocks.iter().map(|block| match block {
             WeightBlock::Stored(stored) => stored.dtype,
-            WeightBlock::Random { .. } => Dtype::F32,
+            _ => Dtype::F32,
         });
         let panels = match dtype.or(dtypes.reduce(|one, other| if one == other { one } else { Dtype::F32 })) {
             Some(Dtype::Bf16) => Panels::Bf16(pack(team, Dtype::Bf16, rows, columns, blocks)?),
@@ -54,7 +59,24 @@ impl Matrix {
             Panels::Bf16(panels) => read(&panels[panel], row % LANES, out),
             Panels::F16(panels) => read(&panels[panel], row % LANES, out),
             Panels::F32(panels) => read(&panels[panel], row % LANES, out),
+            Panels::Packed(packed) => {
+                let mut panel = vec![[0.0; LANES]; self.columns];
+                packed.widen(row / LANES, &mut panel);
+                read(&panel, row % LANES, out);
+            }
         }
+    }
+}
+
+/// Of a stored or random block.
+pub fn plain_row(block: &WeightBlock<'_>, row: usize, columns: usize) -> Vec<f32> {
+    match *block {
+        WeightBlock::Stored(stored) => stored.dtype.widen(stored.row(row, columns)).collect(),
+        WeightBlock::Random { seed, std, first_index, row_stride, .. } => {
+            let indices = first_index + (row * row_stride) as u64..;
+            indices.take(columns).map(|index| std * noise::normal(seed, index)).collect()
+        }
+        WeightBlock::Packed(_) | WeightBlock::Quantised { .. } => unreachable!("the block is plain"),
     }
 }
 
@@ -76,14 +98,7 @@ fn pack<W: Element>(
                     let values = stored.row(row, columns).chunks_exact(size_of::<W>());
                     cells.zip(values).for_each(|(cell, bytes)| *cell = bytemuck::pod_read_unaligned(bytes));
                 }
-                WeightBlock::Stored(stored) => {
-                    let values = stored.dtype.widen(stored.row(row, columns));
-                    cells.zip(values).for_each(|(cell, value)| *cell = W::narrow(value));
-                }
-                WeightBlock::Random { seed, std, first_index, row_stride, .. } => {
-                    let indices = first_index + (row * row_stride) as u64..;
-                    cells.zip(indices).for_each(|(cell, index)| *cell = W::narrow(std * noise::normal(seed, index)));
-                }
+                _ => cells.zip(plain_row(block, row, columns)).for_each(|(cell, value)| *cell = W::narrow(value)),
             }
         }
     });

@@ -1,8 +1,11 @@
 //! The CPU back end. It computes in float32 as each operation is called, and is the reference for the others.
 
+mod activation;
+mod attend;
 mod attention;
 mod backend;
 mod buffer;
+mod delta;
 mod elementwise;
 mod exchange;
 mod experts;
@@ -11,10 +14,14 @@ mod latent;
 mod link;
 mod matrix;
 mod norm;
+mod packed;
 mod panel;
 mod product;
+mod rope;
 mod routing;
 mod sampler;
+mod sheet_attention;
+mod sheets;
 mod simd;
 mod step;
 mod team;
@@ -34,7 +41,7 @@ pub struct CpuOptions {
     pub threads: usize,
     /// Where groups hosted here listen. The other ranks must be able to dial it.
     pub peer_address: IpAddr,
-    /// Rounds matrices to this type. Without it they stay as they are stored, and random ones are float32.
+    /// Rounds plain matrices to this type. Without it they stay as they are stored, and random ones are float32.
     pub matrix_dtype: Option<Dtype>,
     pub interrupt: Interrupt,
 }

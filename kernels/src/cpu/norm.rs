@@ -1,10 +1,12 @@
 //! Norms of a row, and of a row that is spread over ranks.
 
+use std::ops::Range;
+
 use super::CpuBackend;
 use super::buffer::Rows;
 use super::elementwise::{add, sum, sum_of_squares};
 use super::group::Group;
-use crate::{Norm, NormKind, Result, WideNorm};
+use crate::{Error, Norm, NormKind, Result, WideNorm};
 
 pub fn normalise(values: &mut [f32], norm: &Norm<CpuBackend>) {
     match norm.kind {
@@ -21,6 +23,24 @@ pub fn normalise(values: &mut [f32], norm: &Norm<CpuBackend>) {
 pub fn normalise_into(row: &[f32], norm: &Norm<CpuBackend>, out: &mut [f32]) {
     out.copy_from_slice(row);
     normalise(out, norm);
+}
+
+pub fn normalise_heads(heads: &mut [f32], head_size: usize, norm: Option<&Norm<CpuBackend>>) {
+    if let Some(norm) = norm {
+        heads.chunks_mut(head_size).for_each(|head| normalise(head, norm));
+    }
+}
+
+pub fn sum_normalised(hidden: &Rows, norm: &Norm<CpuBackend>, rows: &Range<usize>) -> Result<Vec<f32>> {
+    if rows.end > hidden.rows() {
+        return Err(Error::Unsupported(format!("rows {rows:?} are not among the {} of a step", hidden.rows())));
+    }
+    let (mut sums, mut normed) = (vec![0.0; hidden.width], vec![0.0; hidden.width]);
+    for row in rows.clone() {
+        normalise_into(hidden.row(row), norm, &mut normed);
+        add(&mut sums, &normed);
+    }
+    Ok(sums)
 }
 
 pub fn normalise_wide(

@@ -1,5 +1,6 @@
 //! `scale * x Wᵀ + bias`, widening weights in registers. A few rows are bound by memory, and many by the multipliers.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::CpuBackend;
@@ -14,6 +15,11 @@ use crate::Linear;
 const TASK_ROWS: usize = 16 * TILE_ROWS;
 /// More tasks than threads even out a late start.
 const TASKS_A_THREAD: usize = 8;
+const BAND_PANELS: usize = BAND_ROWS / LANES;
+
+thread_local! {
+    static WIDENED_BAND: Cell<Vec<[f32; LANES]>> = const { Cell::new(Vec::new()) };
+}
 
 pub struct Product<'a> {
     /// Dense rows of the matrix's width.
@@ -76,6 +82,15 @@ impl Kernel for Task<'_> {
             Panels::Bf16(panels) => self.multiply(simd, panels),
             Panels::F16(panels) => self.multiply(simd, panels),
             Panels::F32(panels) => self.multiply(simd, panels),
+            Panels::Packed(packed) => {
+                let mut panels = WIDENED_BAND.take();
+                panels.resize(BAND_PANELS * self.product.matrix.columns, [0.0; LANES]);
+                for band in self.bands.clone() {
+                    packed.widen(band * BAND_PANELS, &mut panels);
+                    self.multiply_band(simd, &panels, band);
+                }
+                WIDENED_BAND.set(panels);
+            }
         }
     }
 }
@@ -84,15 +99,21 @@ impl Task<'_> {
     #[inline(always)]
     fn multiply<S: Simd, W: Element>(&self, simd: S, panels: &Panel<W>) {
         for band in self.bands.clone() {
-            for rows in pieces(self.rows.clone(), TILE_ROWS) {
-                match rows.len() {
-                    1 => self.tile::<S, W, 1, 2>(simd, panels, band, rows.start),
-                    2 => self.tile::<S, W, 2, 2>(simd, panels, band, rows.start),
-                    3 => self.tile::<S, W, 3, 1>(simd, panels, band, rows.start),
-                    4 => self.tile::<S, W, 4, 1>(simd, panels, band, rows.start),
-                    5 => self.tile::<S, W, 5, 1>(simd, panels, band, rows.start),
-                    _ => self.tile::<S, W, TILE_ROWS, 1>(simd, panels, band, rows.start),
-                }
+            self.multiply_band(simd, &panels[band * BAND_PANELS * self.product.matrix.columns..], band);
+        }
+    }
+
+    /// `panels` starts at the band.
+    #[inline(always)]
+    fn multiply_band<S: Simd, W: Element>(&self, simd: S, panels: &Panel<W>, band: usize) {
+        for rows in pieces(self.rows.clone(), TILE_ROWS) {
+            match rows.len() {
+                1 => self.tile::<S, W, 1, 2>(simd, panels, band, rows.start),
+                2 => self.tile::<S, W, 2, 2>(simd, panels, band, rows.start),
+                3 => self.tile::<S, W, 3, 1>(simd, panels, band, rows.start),
+                4 => self.tile::<S, W, 4, 1>(simd, panels, band, rows.start),
+                5 => self.tile::<S, W, 5, 1>(simd, panels, band, rows.start),
+                _ => self.tile::<S, W, TILE_ROWS, 1>(simd, panels, band, rows.start),
             }
         }
     }
@@ -105,17 +126,16 @@ impl Task<'_> {
         band: usize,
         first_row: usize,
     ) {
-        const BAND_PANELS: usize = BAND_ROWS / LANES;
         let columns = self.product.matrix.columns;
         let inputs = std::array::from_fn(|row| &self.product.input[(first_row + row) * columns..]);
         let next_band = (BAND_ROWS * columns * size_of::<W>()) as isize;
-        for first_panel in (band * BAND_PANELS..(band + 1) * BAND_PANELS).step_by(PANELS) {
+        for first_panel in (0..BAND_PANELS).step_by(PANELS) {
             let panels = std::array::from_fn(|panel| &panels[(first_panel + panel) * columns..][..columns]);
             let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
             accumulate(simd, &mut sums, inputs, panels, Some(next_band));
             for (row, sums) in sums.into_iter().enumerate() {
                 for (panel, sums) in sums.into_iter().enumerate() {
-                    self.store(first_row + row, (first_panel + panel) * LANES, simd.store(sums));
+                    self.store(first_row + row, band * BAND_ROWS + (first_panel + panel) * LANES, simd.store(sums));
                 }
             }
         }

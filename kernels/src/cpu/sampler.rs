@@ -24,6 +24,8 @@ struct Draw {
     vocabulary_size: usize,
     biases: Vec<(u32, f32)>,
     banned: Vec<u32>,
+    /// A bit for each token that may be chosen.
+    allowed: Option<Vec<u32>>,
     penalties: Option<Penalties>,
     temperature: f32,
     filters: Filters,
@@ -85,10 +87,25 @@ impl Request {
             Choice::Forced(token) => Method::Forced(token),
             Choice::Sample { vocabulary_size, biases, banned, penalties, temperature, filters, noise_key } => {
                 let (biases, banned) = (biases.to_vec(), banned.to_vec());
-                Method::Draw(Draw { vocabulary_size, biases, banned, penalties, temperature, filters, noise_key })
+                Method::Draw(Draw {
+                    vocabulary_size,
+                    biases,
+                    banned,
+                    allowed: None,
+                    penalties,
+                    temperature,
+                    filters,
+                    noise_key,
+                })
             }
         };
         Self { method, slot: output.slot, logprobs: output.logprobs }
+    }
+
+    pub fn allow(&mut self, mask: &[u32]) {
+        if let Method::Draw(draw) = &mut self.method {
+            draw.allowed = Some(mask.to_vec());
+        }
     }
 }
 
@@ -99,6 +116,13 @@ fn without_nans(logits: &[f32]) -> Vec<f32> {
 impl Draw {
     fn scores(&self, logits: &[f32], history: Option<&History>) -> Vec<f32> {
         let mut scores = without_nans(&logits[..logits.len().min(self.vocabulary_size)]);
+        if let Some(mask) = &self.allowed {
+            for (token, score) in scores.iter_mut().enumerate() {
+                if mask.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0) {
+                    *score = f32::NEG_INFINITY;
+                }
+            }
+        }
         let mut adjust = |token: u32, change: &dyn Fn(f32) -> f32| {
             if let Some(score) = scores.get_mut(token as usize) {
                 // `max` turns a NaN into a ban.
@@ -195,7 +219,16 @@ mod tests {
 
     fn draw(temperature: f32, filters: Filters) -> Draw {
         let (biases, banned) = (Vec::new(), Vec::new());
-        Draw { vocabulary_size: usize::MAX, biases, banned, penalties: None, temperature, filters, noise_key: 0 }
+        Draw {
+            vocabulary_size: usize::MAX,
+            biases,
+            banned,
+            allowed: None,
+            penalties: None,
+            temperature,
+            filters,
+            noise_key: 0,
+        }
     }
 
     fn greedy() -> Draw {
@@ -271,6 +304,17 @@ mod tests {
         assert_eq!(choose(&sampler, Draw { biases: vec![(3, 1.5), (4, 9.0)], ..short() }, &logits), 3);
         assert_eq!(choose(&sampler, Draw { banned: vec![1, 2, 3], temperature: 1.0, ..short() }, &logits), 0);
         assert_eq!(choose(&sampler, draw(1.0, Filters::NONE), &[0.0, f32::INFINITY]), 1);
+    }
+
+    #[test]
+    fn a_mask_bans_all_but_its_tokens_before_the_filters() {
+        let sampler = Sampler::new(1);
+        let logits: Vec<f32> = (0..70).map(|token| token as f32).collect();
+        let masked = |draw| Draw { allowed: Some(vec![1 << 31, 0b101]), ..draw };
+        assert_eq!(choose(&sampler, masked(greedy()), &logits), 34);
+        assert_eq!(choose(&sampler, masked(Draw { banned: vec![32, 34], ..greedy() }), &logits), 31);
+        assert_eq!(choose(&sampler, masked(Draw { biases: vec![(33, f32::INFINITY)], ..greedy() }), &logits), 34);
+        assert_eq!(choose(&sampler, masked(draw(9.0, Filters { top_k: 1, ..Filters::NONE })), &logits), 34);
     }
 
     #[test]

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::sampler::{Request, Sampler};
-use crate::{Batch, Capacity, Error, Input, PAGE_TOKENS, PageId, Result, Sampled};
+use crate::{
+    Batch, Capacity, Cross, Error, Input, PAGE_TOKENS, PageId, Result, RopePositions, Sampled, Sight, StateId,
+};
 
 #[derive(Default)]
 pub struct Step {
@@ -21,6 +23,17 @@ pub struct SpanRows {
     pub position: usize,
     /// Exactly those that hold the sequence up to the span's end.
     pub pages: Vec<PageId>,
+    pub state: StateId,
+    /// Each token's positions on rope's axes.
+    pub places: Vec<[u32; 3]>,
+    cross_pages: Vec<PageId>,
+    sights: Vec<Sight>,
+}
+
+impl SpanRows {
+    pub fn cross(&self) -> Cross<'_> {
+        Cross { pages: &self.cross_pages, sights: &self.sights }
+    }
 }
 
 impl Step {
@@ -38,10 +51,19 @@ impl Step {
                 let (pages, context) = (span.pages.len(), capacity.context);
                 Error::Unsupported(format!("{end} tokens do not fit in {pages} pages and a context of {context}"))
             })?;
+            if let RopePositions::Listed(places) = span.rope
+                && places.len() != span.tokens()
+            {
+                return Err(Error::Unsupported(format!("{} tokens have {} positions", span.tokens(), places.len())));
+            }
             step.spans.push(SpanRows {
                 rows: first_row..step.tokens.len(),
                 position: span.position,
                 pages: pages.into(),
+                state: span.state,
+                places: (0..span.tokens()).map(|index| span.rope.of(span.position, index)).collect(),
+                cross_pages: span.cross.pages.into(),
+                sights: span.cross.sights.into(),
             });
         }
         step.output_rows = batch.outputs.iter().map(|output| output.row).collect();

@@ -3,11 +3,12 @@
 use std::ffi::CStr;
 use std::rc::Rc;
 
-use super::catalog::{self, Blocked, PROMPT_ROWS};
+use super::catalog::{self, AttentionKind, Blocked, PROMPT_ROWS};
 use super::device::Device;
 use super::kernel::{Launch, Module};
 use super::memory::{Address, DeviceBuffer};
 use super::norm::Norm;
+use super::rope::Rope;
 use super::tensors::{Tensor, address_or_null};
 use crate::{AttentionShape, Error, Reach, Result};
 
@@ -15,13 +16,14 @@ use crate::{AttentionShape, Error, Reach, Result};
 #[derive(Clone, Copy, Default)]
 pub struct StagedWork {
     pub pages: Address,
+    pub places: Address,
+    /// Only where attention is not causal.
+    pub windows: Address,
     pub items: Address,
     pub item_count: usize,
     pub tiles: Address,
     pub tile_count: usize,
 }
-
-pub struct Rope(pub(super) DeviceBuffer);
 
 pub struct KvPool(pub(super) DeviceBuffer);
 
@@ -29,7 +31,7 @@ pub struct KvPool(pub(super) DeviceBuffer);
 pub struct Operands<'a> {
     pub rope: Option<&'a Rope>,
     /// For queries, then for keys.
-    pub head_norms: Option<[&'a Norm; 2]>,
+    pub head_norms: [Option<&'a Norm>; 2],
     pub qkv: &'a Tensor,
     pub pool: &'a KvPool,
     pub out: &'a Tensor,
@@ -41,6 +43,8 @@ struct Arguments {
     pool: Address,
     out: Address,
     rope: Address,
+    places: Address,
+    windows: Address,
     query_norm: Address,
     key_norm: Address,
     pages: Address,
@@ -48,12 +52,14 @@ struct Arguments {
     tiles: Address,
     partials: Address,
     arrivals: Address,
+    axes: [[u64; 2]; 2],
     scale_log2: f32,
     query_epsilon: f32,
     key_epsilon: f32,
     sharpening: f32,
     window: i32,
     tile_count: i32,
+    last_place: u32,
     sharpening_period: u32,
     sparse_blocks: [u32; 5],
 }
@@ -78,12 +84,17 @@ impl Kernel {
 }
 
 pub struct HeadAttention {
-    shape: AttentionShape,
-    decode: Kernel,
+    pub(super) shape: AttentionShape,
+    input_width: usize,
+    decode: Option<Decode>,
     store: Kernel,
     prompt: Kernel,
     /// How many blocks the prompt kernel takes, if they stay resident.
     resident_blocks: Option<usize>,
+}
+
+struct Decode {
+    kernel: Kernel,
     partials: DeviceBuffer,
     arrivals: DeviceBuffer,
 }
@@ -100,21 +111,37 @@ pub fn busy_items(device: &Device, blocks_an_item: usize) -> usize {
 
 impl HeadAttention {
     pub(super) fn new(device: &Rc<Device>, shape: AttentionShape, hopper: bool, busy_items: usize) -> Result<Self> {
-        if !shape.head_size.is_multiple_of(8) || shape.head_size > 256 {
-            return Err(Error::Unsupported(format!(
-                "attention heads of size {} cannot run on CUDA, which takes multiples of 8 up to 256; use the CPU",
-                shape.head_size
-            )));
-        }
+        let kind = AttentionKind { dtype: device.dtype, shape, within_sheets: false, hopper };
+        let prompts = Self::for_prompts(device, kind)?;
         let partial_bytes = (catalog::padded_head_size(&shape) + 4) * size_of::<f32>();
-        Ok(Self {
-            shape,
-            decode: Kernel::new(device, c"decode_attention", catalog::decode_attention(device.dtype, &shape, hopper)),
-            store: Kernel::new(device, c"prompt_store", catalog::prompt_store(device.dtype, &shape)),
-            prompt: Kernel::new(device, c"prompt_attention", catalog::prompt_attention(device.dtype, &shape, hopper)),
-            resident_blocks: catalog::resident_prompt_attention(&shape, hopper).then_some(device.multiprocessors),
+        let decode = Decode {
+            kernel: Kernel::new(device, c"decode_attention", kind.decode()),
             partials: DeviceBuffer::zeroed(device, busy_items * shape.query_heads * partial_bytes)?,
             arrivals: DeviceBuffer::zeroed(device, busy_items * blocks_an_item(&shape) * size_of::<u32>())?,
+        };
+        Ok(Self { decode: Some(decode), ..prompts })
+    }
+
+    pub(super) fn within_sheets(device: &Rc<Device>, shape: AttentionShape, hopper: bool) -> Result<Self> {
+        let kind = AttentionKind { dtype: device.dtype, shape, within_sheets: true, hopper };
+        Ok(Self { input_width: 3 * shape.output_width(), ..Self::for_prompts(device, kind)? })
+    }
+
+    fn for_prompts(device: &Rc<Device>, kind: AttentionKind) -> Result<Self> {
+        let AttentionShape { head_size, rope_size, .. } = kind.shape;
+        if !head_size.is_multiple_of(8) || head_size > 256 || !rope_size.is_multiple_of(4) || rope_size > head_size {
+            return Err(Error::Unsupported(format!(
+                "attention heads of size {head_size} with rope on {rope_size} cannot run on CUDA, which takes multiples \
+                 of 8 up to 256 and rope on a multiple of 4; use the CPU"
+            )));
+        }
+        Ok(Self {
+            shape: kind.shape,
+            input_width: kind.shape.input_width(),
+            decode: None,
+            store: Kernel::new(device, c"prompt_store", kind.store()),
+            prompt: Kernel::new(device, c"prompt_attention", kind.prompt()),
+            resident_blocks: kind.is_resident().then_some(device.multiprocessors),
         })
     }
 
@@ -122,43 +149,49 @@ impl HeadAttention {
         self.shape.kv_heads * catalog::head_page_bytes(&self.shape)
     }
 
-    pub(super) fn attend(
-        &self,
-        work: &StagedWork,
-        Operands { rope, head_norms, qkv, pool, out }: Operands<'_>,
-    ) -> Result<()> {
-        let AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening } = self.shape;
-        assert!(qkv.width == (query_heads + 2 * kv_heads) * head_size && out.width == query_heads * head_size);
-        let weight = |which: usize| address_or_null(head_norms.map(|norms| &norms[which].weight));
-        let epsilon = |which: usize| head_norms.map_or(0.0, |norms| norms[which].epsilon);
+    fn arguments(&self, work: &StagedWork, Operands { rope, head_norms, qkv, pool, out }: Operands<'_>) -> Arguments {
+        let AttentionShape { scale, reach, sharpening, rope_size, head_size, .. } = self.shape;
+        assert!(rope.is_none_or(|rope| rope.size == rope_size));
+        assert!(head_norms.iter().flatten().all(|norm| norm.weight.width == head_size));
+        let [query_norm, key_norm] = head_norms.map(|norm| address_or_null(norm.map(|norm| &norm.weight)));
+        let [query_epsilon, key_epsilon] = head_norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon));
         let (window, sparse_blocks) = match reach {
-            Reach::All => (usize::MAX, [0; 5]),
+            Reach::All | Reach::Cross => (usize::MAX, [0; 5]),
             Reach::Window(tokens) | Reach::Chunk(tokens) => (tokens, [0; 5]),
             Reach::Blocks(it) => (usize::MAX, [it.tokens, it.local, it.stride, it.head_step, it.first_head]),
         };
-        let arguments = Arguments {
+        Arguments {
             qkv: qkv.address(),
             pool: pool.0.address,
             out: out.address(),
-            rope: rope.map_or(0, |rope| rope.0.address),
-            query_norm: weight(0),
-            key_norm: weight(1),
+            rope: rope.map_or(0, Rope::address),
+            places: work.places,
+            windows: work.windows,
+            query_norm,
+            key_norm,
             pages: work.pages,
             items: work.items,
             tiles: work.tiles,
-            partials: self.partials.address,
-            arrivals: self.arrivals.address,
+            partials: self.decode.as_ref().map_or(0, |decode| decode.partials.address),
+            arrivals: self.decode.as_ref().map_or(0, |decode| decode.arrivals.address),
+            axes: rope.map_or([[0; 2]; 2], |rope| rope.axes),
             scale_log2: scale * std::f32::consts::LOG2_E,
-            query_epsilon: epsilon(0),
-            key_epsilon: epsilon(1),
+            query_epsilon,
+            key_epsilon,
             sharpening: sharpening.map_or(0.0, |it| it.strength),
+            last_place: rope.map_or(0, |rope| rope.last_position),
             sharpening_period: sharpening.map_or(0, |it| it.period.try_into().unwrap_or(u32::MAX)),
             sparse_blocks: sparse_blocks.map(|size| size.try_into().unwrap_or(u32::MAX)),
             window: window.try_into().unwrap_or(i32::MAX),
             tile_count: work.tile_count as i32,
-        };
-        if work.item_count > 0 {
-            self.decode.launch(blocks_an_item(&self.shape), work.item_count, &arguments)?;
+        }
+    }
+
+    pub(super) fn attend(&self, work: &StagedWork, operands: Operands<'_>) -> Result<()> {
+        assert!(operands.qkv.width == self.input_width && operands.out.width == self.shape.output_width());
+        let (arguments, query_heads) = (self.arguments(work, operands), self.shape.query_heads);
+        if let Some(decode) = self.decode.as_ref().filter(|_| work.item_count > 0) {
+            decode.kernel.launch(blocks_an_item(&self.shape), work.item_count, &arguments)?;
         }
         if work.tile_count > 0 {
             self.store.launch(PROMPT_ROWS, work.tile_count, &arguments)?;
@@ -168,5 +201,24 @@ impl HeadAttention {
             }
         }
         Ok(())
+    }
+
+    /// `pages` is on the device, and reaches the last key.
+    pub(super) fn store_cross(
+        &self,
+        key_norm: Option<&Norm>,
+        rows: &Tensor,
+        first_key: usize,
+        pages: Address,
+        pool: &KvPool,
+    ) -> Result<()> {
+        assert!(self.shape.reach == Reach::Cross && rows.width == 2 * self.shape.kv_heads * self.shape.head_size);
+        let operands = Operands { rope: None, head_norms: [None, key_norm], qkv: rows, pool, out: rows };
+        let arguments = self.arguments(&StagedWork { pages, ..StagedWork::default() }, operands);
+        let launch = Launch::new([rows.rows, 1, 1], self.store.threads);
+        // SAFETY: it takes `Arguments`, and the width was checked above.
+        unsafe {
+            self.store.module.launch(c"cross_store", launch, &Arguments { window: first_key as i32, ..arguments })
+        }
     }
 }

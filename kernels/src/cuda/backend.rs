@@ -3,57 +3,46 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::attention::{self, HeadAttention, KvPool, Operands, Rope, StagedWork};
-use super::attention_work::{AttentionWork, DecodeItem, PromptTile};
-use super::blas::Update;
-use super::device::{Device, Graph};
+use super::attention::{self, HeadAttention, KvPool, Operands};
+use super::delta::{Delta, StatePool};
+use super::device::{Device, Event, Graph};
 use super::expert_routing::{OwnRows, Router};
 use super::experts::Experts;
 use super::latent::{self, LatentAttention};
-use super::memory::{Address, DeviceBuffer};
+use super::memory::DeviceBuffer;
 use super::nccl::{self, Group, Groups};
 use super::product::{Product, Products};
+use super::rearrange::Rearranger;
+use super::rope::Rope;
 use super::sampler::Sampler;
 use super::staging::Staging;
+use super::step::{Staged, StepPlanner};
 use super::tensors::{Normed, Tensor};
 use super::tuning::Tuning;
 use super::upload::Uploader;
 use super::{libraries, residual, streamed};
 use crate::cpu::Interrupt;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, Dtype, Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape,
-    ExpertWeights, Gate, HeldExpert, Input, Inspect, LatentInputs, LatentShape, Linear, Memory, Norm, PAGE_TOKENS,
-    PageId, Residual, Result, Sampled, Slot, StepTicket, WeightBlock, WideNorm,
+    AttentionShape, Backend, Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Exchange, ExchangeTime, Expansion,
+    ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory,
+    Norm, Overlay, Reach, Residual, Result, RopeShape, Sampled, Slot, StateId, StepTicket, StoredBlock, Update,
+    WeightBlock, WideNorm,
 };
 
 const LARGEST_GRAPH: usize = 512;
-/// Room for padding items and for the alignment of each array.
-const METADATA_SLACK: usize = 4096;
-
-/// The current batch, as it lies on the device.
-#[derive(Clone, Copy, Default)]
-struct Staged {
-    rows: usize,
-    /// How many of them are not padding.
-    live_rows: Address,
-    tokens: Address,
-    output_rows: Address,
-    attention: StagedWork,
-}
 
 /// Runs in bfloat16 or float16 on one card of the Ampere generation or later.
 pub struct CudaBackend {
-    device: Rc<Device>,
+    pub(super) device: Rc<Device>,
     capacity: Capacity,
-    hopper: bool,
-    products: Products,
+    pub(super) hopper: bool,
+    pub(super) products: Products,
+    pub(super) rearranger: Rearranger,
     sampler: Sampler,
     staging: Staging,
-    uploader: Uploader,
+    pub(super) uploader: Uploader,
     last_chosen: DeviceBuffer,
-    work: AttentionWork,
-    /// Set by the first attention shape, since all layers share one division of the batch.
-    busy_items: Option<usize>,
+    planner: StepPlanner,
     staged: Staged,
     groups: Groups,
 }
@@ -61,6 +50,13 @@ pub struct CudaBackend {
 pub enum Attention {
     Heads(Box<HeadAttention>),
     Latent(Box<LatentAttention>),
+}
+
+impl Attention {
+    pub(super) fn heads(&self) -> &HeadAttention {
+        let Self::Heads(heads) = self else { panic!("latent attention goes to `attend_latent`") };
+        heads
+    }
 }
 
 impl CudaBackend {
@@ -73,24 +69,16 @@ impl CudaBackend {
         let device = Device::open(ordinal, dtype)?;
         libraries::NVRTC.load()?;
         let hopper = device.capability == 90 && tuning.hopper_paths;
-        let metadata_bytes = capacity.tokens * (2 * size_of::<u32>() + size_of::<PromptTile>())
-            + capacity.sequences
-                * (size_of::<DecodeItem>() + capacity.context.div_ceil(PAGE_TOKENS) * size_of::<PageId>())
-            + Sampler::metadata_bytes(&capacity)
-            + METADATA_SLACK;
+        let (planner, lanes) = (StepPlanner::default(), Self::STEPS_IN_FLIGHT + 1);
+        let metadata_bytes = planner.bytes(&capacity) + Sampler::metadata_bytes(&capacity);
         Ok(Self {
-            sampler: Sampler::new(&device, &capacity)?,
+            sampler: Sampler::new(&device, &capacity, lanes)?,
+            rearranger: Rearranger::new(&device)?,
             products: Products::new(&device, tuning, hopper, capacity.tokens)?,
-            staging: Staging::new(
-                &device,
-                Self::STEPS_IN_FLIGHT + 1,
-                metadata_bytes,
-                Sampler::result_bytes(&capacity),
-            )?,
+            staging: Staging::new(&device, lanes, metadata_bytes, Sampler::result_bytes(&capacity))?,
             uploader: Uploader::new(&device),
             last_chosen: DeviceBuffer::zeroed(&device, capacity.sequences * size_of::<u32>())?,
-            work: AttentionWork::default(),
-            busy_items: None,
+            planner,
             staged: Staged::default(),
             groups: Groups::new(&device),
             device,
@@ -111,10 +99,21 @@ impl CudaBackend {
     }
 
     fn busy_items(&mut self, blocks_an_item: usize) -> usize {
-        *self.busy_items.get_or_insert(attention::busy_items(&self.device, blocks_an_item))
+        *self.planner.busy_items.get_or_insert(attention::busy_items(&self.device, blocks_an_item))
     }
 
-    fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
+    /// Unlike a plain wait, it ends when a group loses a peer.
+    pub(super) fn await_device(&self) -> Result<()> {
+        let queued = Event::new(&self.device)?;
+        queued.record()?;
+        while !queued.has_passed()? {
+            self.groups.check()?;
+            std::thread::yield_now();
+        }
+        self.groups.check()
+    }
+
+    pub(super) fn tensor(&self, rows: usize, width: usize) -> Result<Tensor> {
         Tensor::zeroed(&self.device, self.device.dtype, rows, width)
     }
 }
@@ -128,6 +127,8 @@ impl Backend for CudaBackend {
     type Rope = Rope;
     type Attention = Attention;
     type KvPool = KvPool;
+    type Delta = Delta;
+    type StatePool = StatePool;
     type Experts = Experts;
     type Router = Router;
     type Invitation = Vec<u8>;
@@ -156,6 +157,11 @@ impl Backend for CudaBackend {
         Ok(vector)
     }
 
+    fn exact_vector(&mut self, values: &[f32]) -> Result<Tensor> {
+        let vector = Tensor::zeroed(&self.device, Dtype::F32, 1, values.len())?;
+        vector.write(values).map(|()| vector)
+    }
+
     fn activations(&mut self, width: usize) -> Result<Tensor> {
         self.tensor(self.capacity.tokens, width)
     }
@@ -169,13 +175,16 @@ impl Backend for CudaBackend {
         Tensor::zeroed(&self.device, Dtype::F32, self.capacity.sequences, width)
     }
 
-    fn rope(&mut self, _head_size: usize, table: &[f32]) -> Result<Rope> {
-        let buffer = DeviceBuffer::zeroed(&self.device, size_of_val(table))?;
-        buffer.write(0, table)?;
-        Ok(Rope(buffer))
+    fn rope(&mut self, shape: RopeShape<'_>, table: &[f32]) -> Result<Rope> {
+        Rope::new(&self.device, shape, table)
     }
 
     fn attention(&mut self, shape: AttentionShape) -> Result<Attention> {
+        if shape.reach == Reach::Cross {
+            self.planner.expect_cross_attention();
+            let metadata_bytes = self.planner.bytes(&self.capacity) + Sampler::metadata_bytes(&self.capacity);
+            self.staging.reserve(&self.device, metadata_bytes)?;
+        }
         let busy_items = self.busy_items(attention::blocks_an_item(&shape));
         HeadAttention::new(&self.device, shape, self.hopper, busy_items).map(Box::new).map(Attention::Heads)
     }
@@ -196,6 +205,24 @@ impl Backend for CudaBackend {
         // Pools come last: the weights are in, and steps are about to start.
         self.products.load_kernels()?;
         DeviceBuffer::zeroed(&self.device, pages * self.page_bytes(attention)).map(KvPool)
+    }
+
+    fn delta(&mut self, shape: DeltaShape) -> Result<Delta> {
+        self.planner.expect_recurrence();
+        Delta::new(&self.device, shape, self.capacity.tokens, self.hopper)
+    }
+
+    fn state_bytes(&self, delta: &Delta) -> usize {
+        delta.state_bytes()
+    }
+
+    fn state_pool(&mut self, delta: &Delta, states: usize) -> Result<StatePool> {
+        self.products.load_kernels()?;
+        delta.pool(&self.device, states)
+    }
+
+    fn copy_state(&mut self, pool: &mut StatePool, from: StateId, to: StateId) -> Result<()> {
+        pool.copy(from, to)
     }
 
     fn experts(&mut self, shape: ExpertShape) -> Result<Experts> {
@@ -238,39 +265,10 @@ impl Backend for CudaBackend {
     }
 
     fn begin(&mut self, batch: &Batch<'_>) -> Result<()> {
-        let mut tokens = Vec::new();
-        for span in &batch.spans {
-            match span.input {
-                Input::Tokens(known) => tokens.extend_from_slice(known),
-                Input::LastChosen(slot) => tokens.push(!slot.0),
-            }
-        }
-        let mut output_rows: Vec<u32> = batch.outputs.iter().map(|output| output.row as u32).collect();
-        let live_rows = tokens.len() as u32;
-        if let Some(size) = batch.graph_size {
-            assert!(tokens.len() == batch.spans.len() && tokens.len() <= size);
-            tokens.resize(size, 0);
-            output_rows.resize(size, 0);
-        }
         self.products.shapes_recur = batch.graph_size.is_some();
-        let (work, sampler) = (&mut self.work, &mut self.sampler);
-        work.plan(batch, self.busy_items.unwrap_or(1));
-        // A graph's size fixes the length of every array before the pages, and so every address that it uses.
         self.staged = self.staging.begin(|writer, places| {
-            let staged = Staged {
-                rows: tokens.len(),
-                live_rows: writer.array(&[live_rows])?,
-                tokens: writer.array(&tokens)?,
-                output_rows: writer.array(&output_rows)?,
-                attention: StagedWork {
-                    items: writer.array(&work.items)?,
-                    item_count: work.items.len(),
-                    tiles: writer.array(&work.tiles)?,
-                    tile_count: work.tiles.len(),
-                    pages: writer.array(&work.pages)?,
-                },
-            };
-            sampler.stage(&batch.outputs, writer, places).map(|()| staged)
+            let staged = self.planner.stage(batch, writer)?;
+            self.sampler.stage(&batch.outputs, writer, places).map(|()| staged)
         })?;
         Ok(())
     }
@@ -278,6 +276,25 @@ impl Backend for CudaBackend {
     fn embed(&mut self, table: &Tensor, first_token: usize, scale: f32, hidden: &mut Tensor) -> Result<()> {
         let inputs = [self.staged.tokens, self.last_chosen.address];
         self.products.rowwise.embed(table, first_token, scale, inputs, self.staged.rows, hidden)
+    }
+
+    fn overlay(&mut self, overlays: &[Overlay<'_>], update: Update, hidden: &mut Tensor) -> Result<()> {
+        for &Overlay { first_row, values } in overlays {
+            assert!(first_row + values.rows <= hidden.rows);
+            if update == Update::Replace {
+                self.uploader.copy(&values, hidden, first_row)?;
+                continue;
+            }
+            let at_once = Rearranger::parcel_rows(hidden.row_bytes());
+            for first in (0..values.rows).step_by(at_once) {
+                let bytes = &values.bytes[first * values.row_stride * values.dtype.bytes()..];
+                let part = StoredBlock { bytes, rows: at_once.min(values.rows - first), ..values };
+                self.rearranger.parcel.resize(part.rows, hidden.width)?;
+                self.uploader.copy(&part, &self.rearranger.parcel, 0)?;
+                self.rearranger.add_rows(&self.rearranger.parcel, hidden, first_row + first)?;
+            }
+        }
+        Ok(())
     }
 
     fn normalise(&mut self, hidden: &Tensor, norm: &Norm<Self>, out: &mut Normed) -> Result<()> {
@@ -329,9 +346,37 @@ impl Backend for CudaBackend {
         pool: &mut KvPool,
         out: &mut Tensor,
     ) -> Result<()> {
-        let Attention::Heads(attention) = attention else { panic!("latent attention goes to `attend_latent`") };
-        attention
-            .attend(&self.staged.attention, Operands { rope, head_norms: head_norms.map(Into::into), qkv, pool, out })
+        let head_norms = head_norms.unzip().into();
+        attention.heads().attend(&self.staged.attention, Operands { rope, head_norms, qkv, pool, out })
+    }
+
+    fn attend_cross(
+        &mut self,
+        attention: &Attention,
+        query_norm: Option<&Norm<Self>>,
+        queries: &mut Tensor,
+        pool: &KvPool,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        // No block writes the rows that see nothing.
+        out.clear(self.staged.rows)?;
+        let operands = Operands { rope: None, head_norms: [query_norm, None], qkv: queries, pool, out };
+        attention.heads().attend(&self.staged.cross, operands)
+    }
+
+    fn mask_unfed(&mut self, values: &mut Tensor) -> Result<()> {
+        self.rearranger.mask_rows(values, self.staged.rows, self.staged.fed)
+    }
+
+    fn recur(
+        &mut self,
+        delta: &Delta,
+        weights: &DeltaWeights<Self>,
+        projected: &mut Tensor,
+        pool: &mut StatePool,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        delta.recur(&self.staged.delta, weights, projected, pool, out)
     }
 
     fn attend_latent(
@@ -392,8 +437,16 @@ impl Backend for CudaBackend {
         head.bias.iter().try_for_each(|bias| self.products.rowwise.bias_logits(logits, outputs.len(), bias))
     }
 
+    fn allow(&mut self, output: usize, mask: &[u32]) -> Result<()> {
+        self.sampler.allow(&self.staging, output, mask)
+    }
+
     fn sample(&mut self, logits: &Tensor, outputs: Range<usize>) -> Result<()> {
-        self.sampler.sample(logits, outputs, self.last_chosen.address, self.staging.results())
+        self.sampler.sample(&self.staging, logits, outputs, self.last_chosen.address)
+    }
+
+    fn sum_rows(&mut self, hidden: &Tensor, norm: &Norm<Self>, rows: &[Range<usize>]) -> Result<Vec<Vec<f32>>> {
+        self.products.norms.sum_rows(hidden, norm, rows, &self.rearranger.parcel.buffer, || self.await_device())
     }
 
     fn all_reduce(&mut self, group: &mut Group, values: &mut Tensor) -> Result<()> {

@@ -12,7 +12,7 @@ use super::libraries;
 use super::memory::{Address, DeviceBuffer};
 use super::product::Product;
 use super::tensors::Tensor;
-use crate::{Dtype, Error, Result};
+use crate::{Dtype, Error, Result, Update};
 
 const WORKSPACE_BYTES: usize = 32 << 20;
 /// Prompts come in every length, so the plans are forgotten now and then.
@@ -32,12 +32,6 @@ pub enum Search {
     First,
     /// Waits for the device, so it cannot be part of a graph.
     Timed,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Update {
-    Replace,
-    Add,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,7 +4,8 @@ use rayon::prelude::*;
 
 use super::compile::{Program, Source, source};
 use crate::{
-    AttentionShape, Dtype, ExpertGroups, LatentShape, PAGE_TOKENS, Reach, Result, Routing, Scoring, SparseBlocks,
+    AttentionShape, DeltaShape, Dtype, ExpertGroups, LatentShape, PAGE_TOKENS, Reach, Result, Routing, Scoring,
+    SparseBlocks,
 };
 
 /// Tokens and weight rows in one block of the streamed product.
@@ -25,6 +26,10 @@ pub fn rowwise(dtype: Dtype) -> Program {
 
 pub fn norm(dtype: Dtype) -> Program {
     program(source!("norm.cu"), dtype, &[])
+}
+
+pub fn sheets(dtype: Dtype) -> Program {
+    program(source!("sheets.cu"), dtype, &[])
 }
 
 pub fn sample() -> Program {
@@ -59,53 +64,110 @@ pub fn head_page_bytes(shape: &AttentionShape) -> usize {
     2 * PAGE_TOKENS * padded_head_size(shape) * 2
 }
 
-fn attention(source: &'static Source, dtype: Dtype, shape: &AttentionShape, more: &[(&'static str, usize)]) -> Program {
-    let reach = match shape.reach {
-        Reach::All | Reach::Window(_) => 0,
-        Reach::Chunk(_) => 1,
-        Reach::Blocks(_) => 2,
-    };
-    let AttentionShape { head_size, query_heads, kv_heads, .. } = *shape;
-    let sizes = [("HEAD_SIZE", head_size), ("QUERY_HEADS", query_heads), ("KV_HEADS", kv_heads), ("REACH", reach)];
+/// All that attention's kernels are compiled for.
+#[derive(Clone, Copy)]
+pub struct AttentionKind {
+    pub dtype: Dtype,
+    pub shape: AttentionShape,
+    /// Its keys are the rows of a sheet.
+    pub within_sheets: bool,
+    pub hopper: bool,
+}
+
+impl AttentionKind {
+    fn program(&self, source: &'static Source, more: &[(&'static str, usize)]) -> Program {
+        let shape = &self.shape;
+        let reach = match shape.reach {
+            _ if self.within_sheets => 4,
+            Reach::All | Reach::Window(_) => 0,
+            Reach::Chunk(_) => 1,
+            Reach::Blocks(_) => 2,
+            Reach::Cross => 3,
+        };
+        let sizes = [
+            ("HEAD_SIZE", shape.head_size),
+            ("QUERY_HEADS", shape.query_heads),
+            ("KV_HEADS", shape.kv_heads),
+            ("REACH", reach),
+            ("ROPE_SIZE", shape.rope_size),
+            ("GATED", shape.gated.into()),
+        ];
+        program(source, self.dtype, &[&sizes, more].concat())
+    }
+
+    /// Outside Hopper's own paths a block stays under 99 KiB of shared memory, the least that any card offers.
+    pub fn decode(&self) -> Blocked {
+        let (warps, stages) = match padded_head_size(&self.shape) {
+            64 => (4, 3),
+            128 => (4, if self.hopper { 3 } else { 2 }),
+            _ => (2, 2),
+        };
+        let program = self.program(source!("decode_attention.cu"), &[("WARPS", warps), ("STAGES", stages)]);
+        Blocked { program, threads: 32 * warps, shared_bytes: warps * stages * head_page_bytes(&self.shape) }
+    }
+
+    pub fn store(&self) -> Blocked {
+        Blocked { program: self.program(source!("prompt_store.cu"), &[]), threads: 128, shared_bytes: 0 }
+    }
+
+    /// Whether prompts take Hopper's kernel, whose blocks stay resident.
+    pub fn is_resident(&self) -> bool {
+        self.hopper && padded_head_size(&self.shape).is_power_of_two()
+    }
+
+    pub fn prompt(&self) -> Blocked {
+        let (padded, page_bytes) = (padded_head_size(&self.shape), head_page_bytes(&self.shape));
+        let query_bytes = PROMPT_ROWS * padded * 2;
+        if self.is_resident() {
+            let (stages, pages, query_buffers) = match padded {
+                64 => (3, 8, 2),
+                128 => (2, 8, 2),
+                _ => (2, 5, 1),
+            };
+            let sizes = [("STAGES", stages), ("PAGES", pages), ("QUERY_BUFFERS", query_buffers)];
+            let shared_bytes = query_buffers * query_bytes + stages * pages * page_bytes + ALIGNMENT_SLACK;
+            Blocked { program: self.program(source!("prompt_attention_hopper.cu"), &sizes), threads: 384, shared_bytes }
+        } else {
+            let stage_pages = if padded <= 128 { 4 } else { 1 };
+            let program = self.program(source!("prompt_attention.cu"), &[("STAGE_PAGES", stage_pages)]);
+            Blocked { program, threads: 256, shared_bytes: query_bytes + 2 * stage_pages * page_bytes }
+        }
+    }
+}
+
+/// Tokens in one chunk of the delta net.
+pub const DELTA_CHUNK: usize = 64;
+
+fn delta(source: &'static Source, dtype: Dtype, shape: &DeltaShape, more: &[(&'static str, usize)]) -> Program {
+    let sizes = [
+        ("KEY_HEADS", shape.key_heads),
+        ("VALUE_HEADS", shape.value_heads),
+        ("KEY_SIZE", shape.key_size),
+        ("VALUE_SIZE", shape.value_size),
+        ("TAPS", shape.taps),
+    ];
     program(source, dtype, &[&sizes, more].concat())
 }
 
-/// Outside Hopper's own paths a block stays under 99 KiB of shared memory, the least that any card offers.
-pub fn decode_attention(dtype: Dtype, shape: &AttentionShape, hopper: bool) -> Blocked {
-    let (warps, stages) = match padded_head_size(shape) {
-        64 => (4, 3),
-        128 => (4, if hopper { 3 } else { 2 }),
-        _ => (2, 2),
-    };
-    let program = attention(source!("decode_attention.cu"), dtype, shape, &[("WARPS", warps), ("STAGES", stages)]);
-    Blocked { program, threads: 32 * warps, shared_bytes: warps * stages * head_page_bytes(shape) }
+pub fn delta_token(dtype: Dtype, shape: &DeltaShape) -> Program {
+    delta(source!("delta_token.cu"), dtype, shape, &[])
 }
 
-pub fn prompt_store(dtype: Dtype, shape: &AttentionShape) -> Blocked {
-    Blocked { program: attention(source!("prompt_store.cu"), dtype, shape, &[]), threads: 128, shared_bytes: 0 }
+/// The blocks of `delta_chunks.cu`, with their shared memory.
+#[derive(Clone, Copy)]
+pub struct DeltaChunks {
+    pub solve_bytes: usize,
+    pub scan_warps: usize,
+    pub scan_bytes: usize,
 }
 
-/// Whether prompts take Hopper's kernel, whose blocks stay resident.
-pub fn resident_prompt_attention(shape: &AttentionShape, hopper: bool) -> bool {
-    hopper && padded_head_size(shape) <= 128
-}
-
-pub fn prompt_attention(dtype: Dtype, shape: &AttentionShape, hopper: bool) -> Blocked {
-    let (narrow, page_bytes) = (padded_head_size(shape) <= 128, head_page_bytes(shape));
-    let query_bytes = PROMPT_ROWS * padded_head_size(shape) * 2;
-    if resident_prompt_attention(shape, hopper) {
-        let (stages, stage_pages) = (if padded_head_size(shape) == 64 { 3 } else { 2 }, 8);
-        let program = attention(source!("prompt_attention_hopper.cu"), dtype, shape, &[("STAGES", stages)]);
-        Blocked {
-            program,
-            threads: 384,
-            shared_bytes: 2 * query_bytes + stages * stage_pages * page_bytes + ALIGNMENT_SLACK,
-        }
-    } else {
-        let stage_pages = if narrow { 4 } else { 1 };
-        let program = attention(source!("prompt_attention.cu"), dtype, shape, &[("STAGE_PAGES", stage_pages)]);
-        Blocked { program, threads: 256, shared_bytes: query_bytes + 2 * stage_pages * page_bytes }
-    }
+pub fn delta_chunks(dtype: Dtype, shape: &DeltaShape, hopper: bool) -> (Program, DeltaChunks) {
+    let tile = |width: usize| DELTA_CHUNK * (2 * width + 16);
+    let (scan_warps, stages) = ((shape.value_size / 16).min(4), if hopper { 2 } else { 1 });
+    let stage_bytes = 2 * tile(shape.key_size) + tile(2 * DELTA_CHUNK) + tile(16 * scan_warps) + 4 * DELTA_CHUNK;
+    let solve_bytes = (2 * tile(shape.key_size)).max(tile(2 * DELTA_CHUNK));
+    let program = delta(source!("delta_chunks.cu"), dtype, shape, &[("WARPS", scan_warps), ("STAGES", stages)]);
+    (program, DeltaChunks { solve_bytes, scan_warps, scan_bytes: stages * stage_bytes })
 }
 
 /// The teams of four warps in a block of latent attention while decoding; each takes 16 heads.
@@ -183,7 +245,7 @@ pub fn compile_catalog(capability: u32) -> Result<usize> {
     let hopper = capability == 90;
     let mut programs = vec![sample(), stopwatch()];
     for dtype in [Dtype::Bf16, Dtype::F16] {
-        programs.extend([rowwise(dtype), norm(dtype)]);
+        programs.extend([rowwise(dtype), norm(dtype), sheets(dtype)]);
         programs.extend(STREAM_TILES.into_iter().filter(|_| hopper).map(|tile| streamed_product(dtype, tile)));
         programs.extend([false, true].into_iter().filter(|_| hopper).map(|paired| tiled_gate(dtype, paired)));
         programs.extend(expert_tilings(hopper).into_iter().map(|tiling| expert_product(dtype, tiling, hopper).program));
@@ -203,17 +265,22 @@ pub fn compile_catalog(capability: u32) -> Result<usize> {
         };
         programs.extend([latent_attention(dtype, &latent), expert_routing(dtype, 7168, &routing)]);
         let sparse = Reach::Blocks(SparseBlocks { tokens: 64, local: 16, stride: 8, head_step: 1, first_head: 0 });
-        for (query_heads, kv_heads, head_size, reach) in
-            [(32, 8, 128, Reach::All), (14, 2, 64, sparse), (20, 1, 80, Reach::Chunk(32)), (2, 2, 256, Reach::All)]
-        {
-            let shape = AttentionShape { query_heads, kv_heads, head_size, scale: 1.0, reach, sharpening: None };
-            let kernels = [
-                decode_attention(dtype, &shape, hopper),
-                prompt_store(dtype, &shape),
-                prompt_attention(dtype, &shape, hopper),
-            ];
-            programs.extend(kernels.map(|kernel| kernel.program));
+        let heads = |query, kv, size, reach| AttentionShape { reach, ..AttentionShape::plain(query, kv, size) };
+        let gated = AttentionShape { rope_size: 64, gated: true, ..heads(2, 2, 256, Reach::All) };
+        let shapes = match plain {
+            true => [heads(32, 8, 128, Reach::All), heads(14, 2, 64, sparse), gated],
+            false => {
+                [heads(20, 1, 80, Reach::Chunk(32)), heads(32, 8, 128, Reach::Cross), heads(2, 1, 192, Reach::All)]
+            }
+        };
+        for kind in shapes.map(|shape| AttentionKind { dtype, shape, within_sheets: false, hopper }) {
+            programs.extend([kind.decode(), kind.store(), kind.prompt()].map(|kernel| kernel.program));
         }
+        let sheet = AttentionKind { dtype, shape: heads(16, 16, 72, Reach::Cross), within_sheets: true, hopper };
+        programs.extend([sheet.store().program, sheet.prompt().program]);
+        let (key_size, value_size) = if plain { (128, 128) } else { (16, 32) };
+        let delta = DeltaShape { key_heads: 2, value_heads: 6, key_size, value_size, taps: 4 };
+        programs.extend([delta_token(dtype, &delta), delta_chunks(dtype, &delta, hopper).0]);
     }
     programs.par_iter().try_for_each(|program| program.compile(capability).map(drop))?;
     Ok(programs.len())

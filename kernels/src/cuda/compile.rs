@@ -23,9 +23,10 @@ macro_rules! source {
 }
 pub(super) use source;
 
-const HEADERS: [&Source; 8] = [
+const HEADERS: [&Source; 9] = [
     source!("attention.cuh"),
     source!("common.cuh"),
+    source!("delta.cuh"),
     source!("experts.cuh"),
     source!("hopper.cuh"),
     source!("noise.cuh"),

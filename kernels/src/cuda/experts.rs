@@ -3,7 +3,6 @@
 use std::rc::Rc;
 
 use super::CudaBackend;
-use super::blas::Update;
 use super::device::Device;
 use super::expert_products::{ExpertProducts, SPARE_ROWS};
 use super::expert_routing::{Dispatch, OwnRows, Router, Summands, Tokens};
@@ -11,7 +10,7 @@ use super::nccl::Swap;
 use super::product::{Product, Products};
 use super::residual::Target;
 use super::tensors::{Normed, Tensor};
-use crate::{Exchange, ExpertShape, Result, Routing};
+use crate::{Exchange, ExpertShape, Result, Routing, Update};
 
 /// While there are this many experts for each pair, few tokens share one, and sorting costs more than it saves.
 const EXPERTS_AN_UNSORTED_PAIR: usize = 4;

@@ -3,13 +3,14 @@
 use std::rc::Rc;
 
 use super::CudaBackend;
-use super::attention::{KvPool, Rope, StagedWork};
+use super::attention::{KvPool, StagedWork};
 use super::blas::{Blas, Heads};
 use super::catalog::{self, PROMPT_ROWS};
 use super::device::Device;
 use super::kernel::{Launch, Module};
 use super::memory::{Address, DeviceBuffer};
 use super::product::Product;
+use super::rope::Rope;
 use super::tensors::Tensor;
 use crate::{Error, Expansion, LatentShape, PAGE_TOKENS, Result};
 
@@ -118,7 +119,7 @@ impl LatentAttention {
             compressed: operands.compressed.address(),
             absorbed: self.absorbed.address(),
             pool: operands.pool.0.address,
-            rope: operands.rope.0.address,
+            rope: operands.rope.address(),
             norm: norm.weight.address(),
             pages: work.pages,
             items: work.items,

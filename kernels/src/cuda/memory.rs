@@ -14,7 +14,7 @@ pub type Address = sys::CUdeviceptr;
 
 pub struct DeviceBuffer {
     pub address: Address,
-    bytes: usize,
+    pub bytes: usize,
     device: Rc<Device>,
 }
 
@@ -59,7 +59,16 @@ impl DeviceBuffer {
 
     /// Queues a copy to the start of this buffer.
     pub fn copy_from(&self, from: &Self, offset: usize, bytes: usize) -> Result<()> {
-        let (to, from) = (self.range(0, bytes), from.range(offset, bytes));
+        self.copy(from.range(offset, bytes), 0, bytes)
+    }
+
+    /// Queues a copy between two ranges that do not overlap.
+    pub fn copy_within(&self, from: usize, to: usize, bytes: usize) -> Result<()> {
+        self.copy(self.range(from, bytes), to, bytes)
+    }
+
+    fn copy(&self, from: Address, offset: usize, bytes: usize) -> Result<()> {
+        let to = self.range(offset, bytes);
         // SAFETY: both ranges are inside their buffers.
         unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.device.fenced_stream()) }
             .during("copying on the device")

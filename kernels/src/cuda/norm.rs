@@ -1,18 +1,41 @@
 //! Launches the kernels of `norm.cu`.
 
+use std::ops::Range;
 use std::rc::Rc;
 
-use super::blas::Update;
 use super::device::Device;
 use super::kernel::{Launch, Module};
-use super::memory::Address;
+use super::memory::{Address, DeviceBuffer};
 use super::nccl::Group;
 use super::rowwise::row_launch;
 use super::tensors::{Normed, Tensor, address_or_null};
 use super::{CudaBackend, catalog};
-use crate::{Dtype, NormKind, Result, WideNorm};
+use crate::{Dtype, NormKind, Result, Update, WideNorm};
 
 pub type Norm = crate::Norm<CudaBackend>;
+
+/// The rows that one block sums.
+const SUMMED_ROWS: usize = 32;
+
+#[repr(C)]
+struct NormArguments([Address; 5], [u32; 4], f32);
+
+impl NormArguments {
+    fn new(from: &Tensor, rows: Address, norm: &Norm, update: Update, out: Address) -> Self {
+        assert!(norm.bias.iter().all(|bias| bias.width == from.width));
+        assert!(norm.kind == NormKind::Identity || norm.weight.width == from.width);
+        let kind = match norm.kind {
+            NormKind::Rms => 0,
+            NormKind::Centred => 1,
+            NormKind::Identity => 2,
+        };
+        Self(
+            [from.address(), rows, norm.weight.address(), address_or_null(norm.bias.as_ref()), out],
+            [from.width as u32, from.stride as u32, kind, u32::from(update == Update::Add)],
+            norm.epsilon,
+        )
+    }
+}
 
 pub struct Norms {
     module: Module,
@@ -43,6 +66,10 @@ impl Norms {
         self.launch(values, 0, rows, norm, Update::Add, hidden)
     }
 
+    pub fn normalise_all(&self, from: &Tensor, norm: &Norm, out: &Tensor) -> Result<()> {
+        self.launch(from, 0, from.rows, norm, Update::Replace, out)
+    }
+
     fn launch(
         &self,
         from: &Tensor,
@@ -52,22 +79,43 @@ impl Norms {
         update: Update,
         out: &Tensor,
     ) -> Result<()> {
-        #[repr(C)]
-        struct Arguments([Address; 5], [u32; 4], f32);
-        assert!(from.width == out.width && rows <= out.rows && norm.bias.iter().all(|bias| bias.width == from.width));
-        assert!(norm.kind == NormKind::Identity || norm.weight.width == from.width);
-        let kind = match norm.kind {
-            NormKind::Rms => 0,
-            NormKind::Centred => 1,
-            NormKind::Identity => 2,
-        };
-        let arguments = Arguments(
-            [from.address(), picked, norm.weight.address(), address_or_null(norm.bias.as_ref()), out.address()],
-            [from.width as u32, from.stride as u32, kind, u32::from(update == Update::Add)],
-            norm.epsilon,
-        );
-        // SAFETY: the layout is `NormArguments`, and the sizes were checked above.
+        assert!(from.width == out.width && rows <= out.rows);
+        let arguments = NormArguments::new(from, picked, norm, update, out.address());
+        // SAFETY: the sizes were checked above.
         unsafe { self.module.launch(c"normalise", row_launch(rows, from.stride), &arguments) }
+    }
+
+    /// For each range, the sum of its normalised rows. `wait` returns once the device is idle.
+    pub fn sum_rows(
+        &self,
+        hidden: &Tensor,
+        norm: &Norm,
+        ranges: &[Range<usize>],
+        room: &DeviceBuffer,
+        wait: impl Fn() -> Result<()>,
+    ) -> Result<Vec<Vec<f32>>> {
+        let mut pieces = Vec::new();
+        for (owner, range) in ranges.iter().enumerate() {
+            assert!(range.end <= hidden.rows);
+            let piece = |first: usize| (owner, [first, range.end.min(first + SUMMED_ROWS)].map(|row| row as u32));
+            pieces.extend(range.clone().step_by(SUMMED_ROWS).map(piece));
+        }
+        let (mut sums, sum_bytes) = (vec![vec![0.0; hidden.width]; ranges.len()], hidden.width * size_of::<f32>());
+        for pieces in pieces.chunks(room.bytes / (sum_bytes + size_of::<[u32; 2]>())) {
+            let (owners, bounds): (Vec<usize>, Vec<[u32; 2]>) = pieces.iter().copied().unzip();
+            let after_sums = pieces.len() * sum_bytes;
+            room.write(after_sums, &bounds)?;
+            let arguments =
+                NormArguments::new(hidden, room.address + after_sums as u64, norm, Update::Replace, room.address);
+            // SAFETY: the rows were checked above, and `write` that the sums fit.
+            unsafe { self.module.launch(c"sum_normalised", Launch::new([pieces.len(), 1, 1], 512), &arguments) }?;
+            wait()?;
+            let parts: Vec<f32> = room.peek(pieces.len() * hidden.width)?;
+            for (owner, part) in owners.into_iter().zip(parts.chunks_exact(hidden.width)) {
+                sums[owner].iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
+            }
+        }
+        Ok(sums)
     }
 
     pub fn normalise_wide(

@@ -4,7 +4,7 @@
 use std::rc::Rc;
 
 use super::CudaBackend;
-use super::blas::{Blas, Search, Update};
+use super::blas::{Blas, Search};
 use super::device::Device;
 use super::norm::{Norm, Norms};
 use super::rowwise::Rowwise;
@@ -12,7 +12,7 @@ use super::streamed::{Ending, Streamed};
 use super::tensors::{Normed, Tensor};
 use super::tiled_gate::TiledGate;
 use super::tuning::{MAX_STREAMED_TOKENS, Tuning};
-use crate::{Dtype, Gate, Linear, Result};
+use crate::{Dtype, Gate, Linear, Result, Update};
 
 /// `scale * input[tokens] weightᵀ + bias`.
 #[derive(Clone, Copy)]

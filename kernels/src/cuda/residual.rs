@@ -1,10 +1,9 @@
 //! Adds a block's result to the hidden state, with as much as possible inside the kernel that computes it.
 
 use super::CudaBackend;
-use super::blas::Update;
 use super::product::{NextNorm, Products};
 use super::tensors::Tensor;
-use crate::{NormKind, Residual, Result};
+use crate::{NormKind, Residual, Result, Update};
 
 /// Where a block's last kernel writes.
 pub struct Target<'a> {

@@ -8,8 +8,9 @@ use bytemuck::{Pod, Zeroable};
 use super::catalog;
 use super::device::Device;
 use super::kernel::{Launch, Module};
+use super::masks::Masks;
 use super::memory::{Address, DeviceBuffer};
-use super::staging::Writer;
+use super::staging::{Staging, Writer};
 use super::tensors::Tensor;
 use crate::{Capacity, Choice, Dtype, Filters, Output, Result, Sampled, Slot};
 
@@ -38,7 +39,7 @@ struct Row {
     adjustments: u32,
     top_logprobs: u32,
     first_result: u32,
-    padding: u32,
+    mask: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -54,6 +55,7 @@ struct Arguments {
     scores: Address,
     rows: Address,
     adjustments: Address,
+    masks: Address,
     results: Address,
     last_chosen: Address,
     counts: Address,
@@ -78,10 +80,13 @@ pub struct Sampler {
     adjustments: Vec<TokenValue>,
     /// Where the last two lie on the device.
     staged: [Address; 2],
+    masks: Masks,
+    /// For the rows of a step with masks, which change after they have been staged.
+    masked_rows: DeviceBuffer,
 }
 
 impl Sampler {
-    pub fn new(device: &Rc<Device>, capacity: &Capacity) -> Result<Self> {
+    pub fn new(device: &Rc<Device>, capacity: &Capacity, lanes: usize) -> Result<Self> {
         let module = Module::new(device, catalog::sample());
         let scores = Tensor::zeroed(device, Dtype::F32, capacity.sequences, capacity.vocabulary)?;
         Ok(Self {
@@ -95,6 +100,8 @@ impl Sampler {
             rows: Vec::new(),
             adjustments: Vec::new(),
             staged: [0; 2],
+            masks: Masks::new(device, capacity, lanes)?,
+            masked_rows: DeviceBuffer::zeroed(device, capacity.sequences * size_of::<Row>())?,
         })
     }
 
@@ -115,6 +122,7 @@ impl Sampler {
     ) -> Result<()> {
         self.rows.clear();
         self.adjustments.clear();
+        self.masks.begin();
         for output in outputs {
             let first = places.last().map_or(0, |place| place.end);
             let alternatives = output.logprobs.map(|count| count.min(Output::MAX_TOP_LOGPROBS));
@@ -125,6 +133,7 @@ impl Sampler {
                 slot: output.slot.map_or(NONE, |slot| slot.0),
                 top_logprobs: alternatives.map_or(NONE, |count| count as u32),
                 first_result: first as u32,
+                mask: NONE,
                 ..Row::zeroed()
             };
             self.describe(&output.choice, &mut row);
@@ -169,14 +178,32 @@ impl Sampler {
         }
     }
 
-    pub fn sample(&self, logits: &Tensor, outputs: Range<usize>, last_chosen: Address, results: Address) -> Result<()> {
+    pub fn allow(&mut self, staging: &Staging, output: usize, mask: &[u32]) -> Result<()> {
+        self.rows[output].mask = self.masks.add(staging.lane(), mask)?;
+        self.rows[output].flags |= GENERAL;
+        Ok(())
+    }
+
+    pub fn sample(
+        &mut self,
+        staging: &Staging,
+        logits: &Tensor,
+        outputs: Range<usize>,
+        last_chosen: Address,
+    ) -> Result<()> {
         assert!(logits.width == self.scores.width && outputs.len() <= self.scores.rows);
+        let masks = self.masks.send(staging.lane())?;
+        let rows = match masks {
+            Some(_) => self.masked_rows.write(0, &self.rows[outputs.clone()]).map(|()| self.masked_rows.address)?,
+            None => self.staged[0] + (outputs.start * size_of::<Row>()) as u64,
+        };
         let arguments = Arguments {
             logits: logits.address(),
             scores: self.scores.address(),
-            rows: self.staged[0] + (outputs.start * size_of::<Row>()) as u64,
+            rows,
             adjustments: self.staged[1],
-            results,
+            masks: masks.unwrap_or(0),
+            results: staging.results(),
             last_chosen,
             counts: self.counts.address,
             winners: self.winners.address,

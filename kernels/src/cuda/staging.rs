@@ -58,6 +58,22 @@ impl Staging {
         step.0 as usize % self.lanes.len()
     }
 
+    /// The current step's. What the host keeps by this number is free again once the step has begun.
+    pub fn lane(&self) -> usize {
+        self.lane_of(self.current)
+    }
+
+    /// No graph may have been recorded, and no step be in flight.
+    pub fn reserve(&mut self, device: &Rc<Device>, metadata_bytes: usize) -> Result<()> {
+        if metadata_bytes > self.on_device.bytes {
+            self.on_device = DeviceBuffer::zeroed(device, metadata_bytes)?;
+            for lane in &mut self.lanes {
+                lane.metadata = HostBuffer::new(device, metadata_bytes)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Lets `fill` write the metadata and say where results will lie, then queues the copy.
     pub fn begin<T>(&mut self, fill: impl FnOnce(&mut Writer<'_>, &mut Vec<ResultPlace>) -> Result<T>) -> Result<T> {
         let lane = self.lane_of(self.current);

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::device::Device;
 use super::memory::{Address, DeviceBuffer};
-use crate::{Dtype, Result};
+use crate::{Dtype, Error, Result};
 
 /// Rows start on multiples of eight elements, with zeros between them, so kernels may use 16-byte accesses.
 pub struct Tensor {
@@ -38,6 +38,21 @@ impl Tensor {
         // Kernels read whole vectors at the end of a bias, from offsets that need not be aligned.
         let buffer = DeviceBuffer::zeroed(device, (rows * stride + 8) * dtype.bytes())?;
         Ok(Self { buffer, dtype, rows, width, stride })
+    }
+
+    /// Gives the same memory another shape. Its values keep their order only between widths that need no padding.
+    pub(super) fn resize(&mut self, rows: usize, width: usize) -> Result<()> {
+        let (stride, room) = (width.next_multiple_of(8), self.buffer.bytes / self.dtype.bytes() - 8);
+        if rows == 0 || width == 0 || rows * stride > room {
+            return Err(Error::Unsupported(format!("{rows} rows of {width} do not fit in room for {room} values")));
+        }
+        let changes = (rows, width) != (self.rows, self.width);
+        (self.rows, self.width, self.stride) = (rows, width, stride);
+        if changes && width < stride { self.clear(rows) } else { Ok(()) }
+    }
+
+    pub(super) fn clear(&self, rows: usize) -> Result<()> {
+        self.buffer.clear(0, rows * self.row_bytes())
     }
 
     pub(super) fn address(&self) -> Address {

@@ -37,10 +37,13 @@ impl Uploader {
                 let part = RandomRows { first_row, rows, seed, deviation: std, first_index, index_stride: row_stride };
                 rowwise.fill_random(matrix, part)
             }
+            WeightBlock::Packed(_) | WeightBlock::Quantised { .. } => {
+                Err(Error::Unsupported("packed weights cannot be loaded into a plain matrix".into()))
+            }
         }
     }
 
-    fn copy(&mut self, block: &StoredBlock<'_>, matrix: &Tensor, first_row: usize) -> Result<()> {
+    pub fn copy(&mut self, block: &StoredBlock<'_>, matrix: &Tensor, first_row: usize) -> Result<()> {
         while self.buffers.len() < 2 {
             self.buffers.push((HostBuffer::new(&self.device, BUFFER_BYTES)?, Event::new(&self.device)?));
         }

@@ -1,20 +1,22 @@
 use flotilla_kernels::{
-    AttentionShape, Backend, Batch, Dtype, Input, Inspect, PageId, Reach, Sharpening, Span, SparseBlocks,
+    AttentionShape, Backend, Batch, Dtype, Input, Inspect, PageId, Reach, RopeShape, Sharpening, Span, SparseBlocks,
 };
 use half::{bf16, f16};
 
-use crate::sequences::{PAGES, grow, rope_table};
+use crate::sequences::{PAGES, grow, place, rope_table};
 use crate::support::{CAPACITY, EPSILON, assert_close, cpu, cuda, finish, norm, random};
 
 #[derive(Clone, Copy)]
 struct Layer {
     head_norms: bool,
     rope: bool,
+    /// Pairs follow the three axes in turn.
+    interleaved_axes: bool,
 }
 
-const PLAIN: Layer = Layer { head_norms: false, rope: true };
-const NORMED: Layer = Layer { head_norms: true, rope: true };
-const BARE: Layer = Layer { head_norms: false, rope: false };
+const PLAIN: Layer = Layer { head_norms: false, rope: true, interleaved_axes: false };
+const NORMED: Layer = Layer { head_norms: true, ..PLAIN };
+const BARE: Layer = Layer { rope: false, ..PLAIN };
 
 /// The CPU keeps queries and keys in float32, while a GPU stores them rounded, and the softmax magnifies that
 /// difference. So the CPU is given them already normalised, rotated and rounded.
@@ -25,7 +27,7 @@ struct Prepared {
 
 impl Prepared {
     fn apply(&self, shape: AttentionShape, table: &[f32], position: usize, row: &mut [f32]) {
-        let (size, half) = (shape.head_size, shape.head_size / 2);
+        let (size, half) = (shape.head_size, shape.rope_size / 2);
         let round = |x| if self.dtype == Dtype::Bf16 { bf16::from_f32(x).to_f32() } else { f16::from_f32(x).to_f32() };
         for (index, head) in row.chunks_mut(size).take(shape.query_heads + shape.kv_heads).enumerate() {
             if self.layer.head_norms {
@@ -36,11 +38,13 @@ impl Prepared {
             if let Some(Sharpening { period, strength }) = shape.sharpening.filter(|_| index < shape.query_heads) {
                 head.iter_mut().for_each(|x| *x *= 1.0 + strength * (((position + 1) / period) as f32).ln_1p());
             }
-            for (i, turn) in table[position * size..][..size].chunks(2).enumerate() {
-                let turn = if self.layer.rope { turn } else { &[1.0, 0.0] };
+            for i in 0..half {
+                let along = place(position)[if self.layer.interleaved_axes { i % 3 } else { 0 }] as usize;
+                let turn = if self.layer.rope { &table[2 * (along * half + i)..][..2] } else { &[1.0, 0.0] };
                 let (x, y) = (head[i], head[half + i]);
-                (head[i], head[half + i]) = (round(x * turn[0] - y * turn[1]), round(y * turn[0] + x * turn[1]));
+                (head[i], head[half + i]) = (x * turn[0] - y * turn[1], y * turn[0] + x * turn[1]);
             }
+            head.iter_mut().for_each(|x| *x = round(*x));
         }
     }
 }
@@ -48,15 +52,15 @@ impl Prepared {
 fn attend<B: Inspect>(
     backend: &mut B,
     shape: AttentionShape,
-    Layer { head_norms, rope }: Layer,
+    Layer { head_norms, rope, interleaved_axes }: Layer,
     prepared: Option<Prepared>,
 ) -> Vec<Vec<f32>> {
-    let out_width = shape.query_heads * shape.head_size;
-    let in_width = out_width + 2 * shape.kv_heads * shape.head_size;
+    let (in_width, out_width) = (shape.input_width(), shape.output_width());
     let sharpening = shape.sharpening.filter(|_| prepared.is_none());
     let attention = backend.attention(AttentionShape { sharpening, ..shape }).unwrap();
-    let table = rope_table(shape.head_size);
-    let rope = rope.then(|| backend.rope(shape.head_size, &table).unwrap());
+    let table = rope_table(shape.rope_size);
+    let axes: Vec<u8> = (0..3).cycle().take(if interleaved_axes { shape.rope_size / 2 } else { 0 }).collect();
+    let rope = rope.then(|| backend.rope(RopeShape { size: shape.rope_size, axes: &axes }, &table).unwrap());
     let norms = head_norms.then(|| [1, 2].map(|seed| norm(backend, seed, shape.head_size)));
     let norms = norms.as_ref().map(|[query, key]| (query, key));
     let mut pool = backend.kv_pool(&attention, PAGES).unwrap();
@@ -73,8 +77,7 @@ fn attend<B: Inspect>(
 }
 
 fn shape([query_heads, kv_heads, head_size]: [usize; 3], reach: Reach) -> AttentionShape {
-    let scale = (head_size as f32).sqrt().recip();
-    AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening: None }
+    AttentionShape { reach, ..AttentionShape::plain(query_heads, kv_heads, head_size) }
 }
 
 fn check(shape: AttentionShape, layer: Layer, dtype: Dtype) {
@@ -128,15 +131,24 @@ fn unusual_heads_match_the_cpu() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gates_and_partial_rope_on_three_axes_match_the_cpu() {
+    let layer = Layer { interleaved_axes: true, ..NORMED };
+    check(AttentionShape { rope_size: 64, gated: true, ..shape([16, 4, 256], Reach::All) }, layer, Dtype::Bf16);
+    check(AttentionShape { rope_size: 12, gated: true, ..shape([3, 1, 64], Reach::All) }, layer, Dtype::F16);
+    check(shape([2, 1, 192], Reach::All), layer, Dtype::Bf16);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn an_overflow_left_in_a_page_does_not_reach_its_next_owner() {
     let backend = &mut cuda(Dtype::F16, CAPACITY, true);
     let attention = backend.attention(shape([1, 1, 64], Reach::All)).unwrap();
-    let rope = backend.rope(64, &rope_table(64)).unwrap();
+    let rope = backend.rope(RopeShape::single_axis(64), &rope_table(64)).unwrap();
     let mut pool = backend.kv_pool(&attention, 1).unwrap();
     let [mut qkv, mut out] = [192, 64].map(|width| backend.activations(width).unwrap());
     for (tokens, value) in [(16, f32::NAN), (3, 0.5), (16, f32::INFINITY), (1, 0.5)] {
         backend.write_activations(&mut qkv, &vec![value; tokens * 192]).unwrap();
-        let spans = vec![Span { input: Input::Tokens(&[0; 16][..tokens]), position: 0, pages: &[PageId(0)] }];
+        let spans = vec![Span::new(Input::Tokens(&[0; 16][..tokens]), 0, &[PageId(0)])];
         backend.begin(&Batch { spans, ..Batch::default() }).unwrap();
         backend.attend(&attention, Some(&rope), None, &mut qkv, &mut pool, &mut out).unwrap();
         if value.is_finite() {

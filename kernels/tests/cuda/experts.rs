@@ -45,7 +45,14 @@ fn partly_held(experts: usize) -> Vec<Option<HeldExpert>> {
 
 fn run<B: Inspect>(backend: &mut B, Case { hidden, inner, routing, biased, shared }: Case) -> (Results, ExpertCounts) {
     let count = routing.experts;
-    let shape = ExpertShape { hidden_size: hidden, intermediate_size: inner, slots: count + 1, sources: 1, routing };
+    let shape = ExpertShape {
+        hidden_size: hidden,
+        intermediate_size: inner,
+        slots: count + 1,
+        sources: 1,
+        packed: false,
+        routing,
+    };
     let mut experts = backend.experts(shape).unwrap();
     for expert in 0..count {
         let values =
@@ -68,7 +75,7 @@ fn run<B: Inspect>(backend: &mut B, Case { hidden, inner, routing, biased, share
 
     let whole: Vec<_> =
         (0..count).map(|expert| Some(HeldExpert { slot: count - expert, copy: 0, copies: 1 })).collect();
-    let decoding = || Span { input: Input::Tokens(&[0]), position: 0, pages: &ANY_PAGES };
+    let decoding = || Span::new(Input::Tokens(&[0]), 0, &ANY_PAGES);
     let padded = Batch { spans: (0..11).map(|_| decoding()).collect(), outputs: Vec::new(), graph_size: Some(16) };
     let batches: Vec<_> = BATCHES.into_iter().map(prompt).chain([padded]).collect();
     let mut results = Results::new();

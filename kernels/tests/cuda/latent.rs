@@ -1,4 +1,4 @@
-use flotilla_kernels::{Dtype, Expansion, Inspect, LatentInputs, LatentShape};
+use flotilla_kernels::{Dtype, Expansion, Inspect, LatentInputs, LatentShape, RopeShape};
 
 use crate::sequences::{PAGES, grow, rope_table};
 use crate::support::{CAPACITY, assert_close, cpu, cuda, matrix, norm, random};
@@ -6,7 +6,7 @@ use crate::support::{CAPACITY, assert_close, cpu, cuda, matrix, norm, random};
 fn attend<B: Inspect>(backend: &mut B, shape: LatentShape) -> Vec<Vec<f32>> {
     let LatentShape { heads, latent_size, rope_size, key_size, value_size, .. } = shape;
     let attention = backend.latent_attention(shape).unwrap();
-    let rope = backend.rope(rope_size, &rope_table(rope_size)).unwrap();
+    let rope = backend.rope(RopeShape::single_axis(rope_size), &rope_table(rope_size)).unwrap();
     let weight = matrix(backend, 1, heads * (key_size + value_size), latent_size);
     let expansion = Expansion { norm: norm(backend, 2, latent_size), weight };
     let mut pool = backend.kv_pool(&attention, PAGES).unwrap();

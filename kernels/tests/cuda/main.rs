@@ -2,6 +2,8 @@
 //! ignored unless asked for: `scripts/test-gpu`.
 
 mod attention;
+mod cross;
+mod delta;
 mod experts;
 mod latent;
 mod norms;
@@ -9,4 +11,5 @@ mod products;
 mod rowwise;
 mod sampling;
 mod sequences;
+mod sheets;
 mod support;

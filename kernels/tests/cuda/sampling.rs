@@ -49,10 +49,20 @@ fn sample<B: Inspect>(backend: &mut B, width: usize) -> Vec<Sampled> {
     let mut results = Vec::new();
     for step in 0..3 {
         backend.write_logits(&mut logits, &values).unwrap();
-        let spans = vec![Span { input: Input::Tokens(&[0; ROWS]), position: 0, pages: &ANY_PAGES }];
+        let spans = vec![Span::new(Input::Tokens(&[0; ROWS]), 0, &ANY_PAGES)];
         let outputs = (0..ROWS).map(|row| output(row, step, width, &biases, &banned)).collect();
         backend.begin(&Batch { spans, outputs, graph_size: None }).unwrap();
+        let allow = |backend: &mut B, rows: std::ops::Range<usize>| {
+            for row in rows.filter(|row| step != 1 && row % 13 < 2) {
+                // Some are shorter than the vocabulary, and some leave fewer tokens than top-k asks for.
+                let words = if row % 3 == 0 { 1 } else { width.div_ceil(32) };
+                let mask: Vec<_> = (0..words).map(|word| noise::key(row as u64, word as u32, step) as u32).collect();
+                backend.allow(row, &mask).unwrap();
+            }
+        };
+        allow(backend, 0..100);
         backend.sample(&logits, 0..100).unwrap();
+        allow(backend, 100..ROWS);
         backend.write_logits(&mut logits, &values[100 * width..]).unwrap();
         backend.sample(&logits, 100..ROWS).unwrap();
         results.extend(finish(backend));
@@ -88,7 +98,7 @@ fn a_row_of_nans_gives_a_valid_token() {
     let backend = &mut cuda(Dtype::Bf16, Capacity { vocabulary: 999, ..CAPACITY }, false);
     let mut logits = backend.logits(999).unwrap();
     backend.write_logits(&mut logits, &[f32::NAN; 5 * 999]).unwrap();
-    let spans = vec![Span { input: Input::Tokens(&[0; 5]), position: 0, pages: &ANY_PAGES }];
+    let spans = vec![Span::new(Input::Tokens(&[0; 5]), 0, &ANY_PAGES)];
     let outputs = (0..5).map(|row| output(row, 0, 999, &[], &[])).collect();
     backend.begin(&Batch { spans, outputs, graph_size: None }).unwrap();
     backend.sample(&logits, 0..5).unwrap();

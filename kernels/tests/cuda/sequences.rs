@@ -1,10 +1,10 @@
 //! Several sequences that grow through scattered pages, for the tests of attention.
 
-use flotilla_kernels::{Batch, Input, Inspect, PAGE_TOKENS, PageId, Span};
+use flotilla_kernels::{Batch, Cross, Input, Inspect, PAGE_TOKENS, PageId, RopePositions, Sight, Span, StateId};
 
 use crate::support::finish;
 
-const SEQUENCES: usize = 5;
+pub const SEQUENCES: usize = 5;
 const PAGES_EACH: usize = 100;
 /// The tokens that each sequence adds in each step: chunks that end inside pages and tiles, decoding beside
 /// prompts, a first token alone, and sequences long enough to be split.
@@ -19,6 +19,27 @@ const STEPS: [[usize; SEQUENCES]; 7] = [
 ];
 
 pub const PAGES: usize = SEQUENCES * PAGES_EACH;
+
+/// Cross-attention's keys in each sequence, which lie in the same pages as its tokens do in other pools.
+pub const CROSS_KEYS: usize = 1333;
+/// Runs of one token and of several tiles, with keys that begin and end inside pages, and with none.
+const SIGHTS: [Sight; 6] = [
+    Sight { position: 1, keys: 0..CROSS_KEYS, fed: false },
+    Sight { position: 4, keys: 5..6, fed: true },
+    Sight { position: 5, keys: 9..9, fed: true },
+    Sight { position: 16, keys: 37..300, fed: true },
+    Sight { position: 400, keys: 300..CROSS_KEYS, fed: true },
+    Sight { position: 1451, keys: 0..1300, fed: false },
+];
+
+pub fn pages_of(sequence: usize) -> Vec<PageId> {
+    (0..PAGES_EACH).map(|page| PageId(((sequence * PAGES_EACH + page) * 77 % PAGES) as u32)).collect()
+}
+
+/// Where a token lies on rope's axes.
+pub fn place(position: usize) -> [u32; 3] {
+    [position, position * 3 % 50, position / 7].map(|along| along as u32)
+}
 
 pub fn rope_table(head_size: usize) -> Vec<f32> {
     let angle = |index: usize| (index / (head_size / 2)) as f32 * 0.8f32.powi((index % (head_size / 2)) as i32);
@@ -35,7 +56,8 @@ pub fn grow<B: Inspect, const BUFFERS: usize>(
     mut attend: impl FnMut(&mut B, &mut [B::Activations; BUFFERS]) -> flotilla_kernels::Result<()>,
 ) -> Vec<Vec<f32>> {
     let (mut buffers, graph_size) = (widths.map(|width| backend.activations(width).unwrap()), 8);
-    let scattered: Vec<_> = (0..PAGES).map(|page| PageId((page * 77 % PAGES) as u32)).collect();
+    let scattered: Vec<_> = (0..SEQUENCES).map(pages_of).collect();
+    let places: Vec<_> = (0..PAGES_EACH * PAGE_TOKENS).map(place).collect();
     let graph = (!backend.graph_sizes().is_empty()).then(|| {
         backend.begin(&Batch { graph_size: Some(graph_size), ..Batch::default() }).unwrap();
         attend(backend, &mut buffers).unwrap();
@@ -45,8 +67,13 @@ pub fn grow<B: Inspect, const BUFFERS: usize>(
     let run_step = |(step, counts): (usize, &[usize; SEQUENCES])| {
         let mut spans = Vec::new();
         for (sequence, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
-            let pages = &scattered[sequence * PAGES_EACH..][..PAGES_EACH];
-            spans.push(Span { input: Input::Tokens(&ids[..count]), position: lengths[sequence], pages });
+            let (position, pages) = (lengths[sequence], &scattered[sequence]);
+            spans.push(Span {
+                state: StateId(((sequence + 2) % SEQUENCES) as u32),
+                rope: RopePositions::Listed(&places[position..][..count]),
+                cross: Cross { pages, sights: &SIGHTS },
+                ..Span::new(Input::Tokens(&ids[..count]), position, pages)
+            });
             lengths[sequence] += count;
         }
         let positions: Vec<_> = spans.iter().flat_map(|span| span.position..span.position + span.tokens()).collect();

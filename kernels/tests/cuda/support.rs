@@ -1,8 +1,8 @@
 use flotilla_kernels::cpu::{CpuBackend, CpuOptions};
 use flotilla_kernels::cuda::{CudaBackend, Tuning};
 use flotilla_kernels::{
-    Backend, Batch, Capacity, Dtype, Input, Linear, Norm, NormKind, PageId, Sampled, Span, StoredBlock, WeightBlock,
-    noise,
+    Backend, Batch, Capacity, Dtype, Input, Linear, Norm, NormKind, PageId, Sampled, Sheets, Span, StoredBlock,
+    WeightBlock, noise,
 };
 use half::bf16;
 
@@ -40,17 +40,24 @@ pub fn matrix<B: Backend>(backend: &mut B, seed: u64, rows: usize, columns: usiz
 }
 
 pub fn block(values: &[f32], columns: usize) -> WeightBlock<'_> {
+    WeightBlock::Stored(stored(values, columns))
+}
+
+pub fn stored(values: &[f32], columns: usize) -> StoredBlock<'_> {
     let (bytes, rows) = (bytemuck::cast_slice(values), values.len() / columns);
-    WeightBlock::Stored(StoredBlock { dtype: Dtype::F32, bytes, rows, row_stride: columns })
+    StoredBlock { dtype: Dtype::F32, bytes, rows, row_stride: columns }
+}
+
+pub fn sheet<B: Sheets>(backend: &mut B, seed: u64, [rows, width]: [usize; 2]) -> B::Sheet {
+    let mut sheet = backend.sheet(rows, width).unwrap();
+    backend.load_sheet(stored(&random(seed, rows * width, 1.0), width), width, &mut sheet).unwrap();
+    sheet
 }
 
 /// A batch of one prompt.
 pub fn prompt(tokens: usize) -> Batch<'static> {
     static IDS: [u32; CAPACITY.tokens] = [0; CAPACITY.tokens];
-    Batch {
-        spans: vec![Span { input: Input::Tokens(&IDS[..tokens]), position: 0, pages: &ANY_PAGES }],
-        ..Batch::default()
-    }
+    Batch { spans: vec![Span::new(Input::Tokens(&IDS[..tokens]), 0, &ANY_PAGES)], ..Batch::default() }
 }
 
 pub fn linear<B: Backend>(backend: &mut B, seed: u64, [rows, columns]: [usize; 2], biased: bool) -> Linear<B> {

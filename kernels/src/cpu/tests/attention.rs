@@ -1,26 +1,31 @@
 use super::{CONTEXT, assert_close, backend, begin, dot, matrix, norm, normalised, random, times};
 use crate::cpu::CpuBackend;
 use crate::{
-    AttentionShape, Backend, Expansion, Inspect, LatentInputs, LatentShape, Norm, NormKind, Reach, Sharpening,
-    SparseBlocks,
+    AttentionShape, Backend, Expansion, Inspect, LatentInputs, LatentShape, Norm, NormKind, Reach, RopeShape,
+    Sharpening, SparseBlocks,
 };
 
 const CUTS: [usize; 9] = [0, 1, 3, 16, 17, 22, 91, 95, CONTEXT];
 
-fn rope_table(size: usize) -> Vec<f32> {
+pub fn rope_table(size: usize) -> Vec<f32> {
     random(2, CONTEXT * size / 2).iter().flat_map(|angle| [angle.cos(), angle.sin()]).collect()
 }
 
 fn turned(values: &[f32], table: &[f32], token: usize) -> Vec<f32> {
+    turned_at(values, table, |_| token)
+}
+
+/// `place` gives each pair its position.
+pub fn turned_at(values: &[f32], table: &[f32], place: impl Fn(usize) -> usize) -> Vec<f32> {
     let half = values.len() / 2;
     let element = |i: usize| {
-        let pair = &table[token * values.len() + i % half * 2..];
+        let pair = &table[place(i % half) * values.len() + i % half * 2..];
         values[i] * pair[0] + if i < half { -values[i + half] } else { values[i - half] } * pair[1]
     };
     (0..values.len()).map(element).collect()
 }
 
-fn attended(query: &[f32], scale: f32, keys_and_values: &[(Vec<f32>, Vec<f32>)]) -> Vec<f32> {
+pub fn attended(query: &[f32], scale: f32, keys_and_values: &[(Vec<f32>, Vec<f32>)]) -> Vec<f32> {
     let weights: Vec<f32> = keys_and_values.iter().map(|(key, _)| (scale * dot(query, key)).exp()).collect();
     let mean = |i: usize| {
         let values: Vec<f32> = keys_and_values.iter().map(|(_, value)| value[i]).collect();
@@ -31,7 +36,7 @@ fn attended(query: &[f32], scale: f32, keys_and_values: &[(Vec<f32>, Vec<f32>)])
 
 fn sees(reach: Reach, head: usize, token: usize, other: usize) -> bool {
     match reach {
-        Reach::All => true,
+        Reach::All | Reach::Cross => true,
         Reach::Window(window) => token - other < window,
         Reach::Chunk(chunk) => token / chunk == other / chunk,
         Reach::Blocks(SparseBlocks { tokens, local, stride, head_step, first_head }) => {
@@ -42,7 +47,7 @@ fn sees(reach: Reach, head: usize, token: usize, other: usize) -> bool {
 }
 
 fn by_definition(shape: AttentionShape, qkv: &[f32], rope: Option<&[f32]>, norms: &[Norm<CpuBackend>]) -> Vec<f32> {
-    let AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening } = shape;
+    let AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening, .. } = shape;
     let head =
         |token: usize, head: usize| &qkv[(token * (query_heads + 2 * kv_heads) + head) * head_size..][..head_size];
     let ready = |token: usize, index: usize, norm| {
@@ -75,7 +80,8 @@ fn attention_in_any_chunks_equals_the_definition_and_ignores_stale_pages() {
         (4, 2, 16, Reach::Chunk(20), None),
         (6, 2, 16, blocks, None),
     ] {
-        let shape = AttentionShape { query_heads, kv_heads, head_size, scale: 0.1, reach, sharpening };
+        let shape =
+            AttentionShape { scale: 0.1, reach, sharpening, ..AttentionShape::plain(query_heads, kv_heads, head_size) };
         let (width, out_width) = ((query_heads + 2 * kv_heads) * head_size, query_heads * head_size);
         let values = random(1, CONTEXT * width);
         let rope = sharpening.is_none().then(|| rope_table(head_size));
@@ -84,11 +90,13 @@ fn attention_in_any_chunks_equals_the_definition_and_ignores_stale_pages() {
         let mut cpu = backend();
         let (mut qkv, mut out) = (cpu.activations(width).unwrap(), cpu.activations(out_width).unwrap());
         let attention = cpu.attention(shape).unwrap();
+        let angles = rope.as_ref().map(|table| cpu.rope(RopeShape::single_axis(head_size), table).unwrap());
         let mut pool = cpu.kv_pool(&attention, 6).unwrap();
         let mut run = |position: usize, rows: &[f32]| {
             begin(&mut cpu, &vec![0; rows.len() / width], position);
             cpu.write_activations(&mut qkv, rows).unwrap();
-            cpu.attend(&attention, rope.as_ref(), Some((&norms[0], &norms[1])), &mut qkv, &mut pool, &mut out).unwrap();
+            cpu.attend(&attention, angles.as_ref(), Some((&norms[0], &norms[1])), &mut qkv, &mut pool, &mut out)
+                .unwrap();
             cpu.read_activations(&out, rows.len() / width).unwrap()
         };
         run(0, &vec![f32::NAN; values.len()]);
@@ -126,6 +134,7 @@ fn latent_attention_equals_attention_on_expanded_keys_and_values() {
         }
 
         let attention = cpu.latent_attention(shape).unwrap();
+        let rope = cpu.rope(RopeShape::single_axis(rope_size), &rope).unwrap();
         assert_eq!(cpu.page_bytes(&attention), 16 * 4 * token_size);
         let mut pool = cpu.kv_pool(&attention, 6).unwrap();
         let [mut query_rows, mut compressed, mut out] =
@@ -146,8 +155,7 @@ fn latent_attention_equals_attention_on_expanded_keys_and_values() {
 
 #[test]
 fn a_pool_that_cannot_be_reserved_is_an_error() {
-    let shape =
-        AttentionShape { query_heads: 8, kv_heads: 8, head_size: 128, scale: 1.0, reach: Reach::All, sharpening: None };
+    let shape = AttentionShape::plain(8, 8, 128);
     let mut cpu = backend();
     let attention = cpu.attention(shape).unwrap();
     assert!(matches!(cpu.kv_pool(&attention, usize::MAX / 4), Err(crate::Error::OutOfMemory(_))));

@@ -80,7 +80,14 @@ fn run(
     exchange: Option<(&mut Group, &[usize])>,
 ) -> (Vec<f32>, ExpertCounts) {
     let sources = exchange.as_ref().map_or(1, |(_, rows)| rows.len());
-    let shape = ExpertShape { hidden_size: HIDDEN, intermediate_size: INNER, slots: EXPERTS + 2, sources, routing };
+    let shape = ExpertShape {
+        hidden_size: HIDDEN,
+        intermediate_size: INNER,
+        slots: EXPERTS + 2,
+        sources,
+        packed: false,
+        routing,
+    };
     let mut experts = cpu.experts(shape).unwrap();
     let hold = |expert| {
         let ((copy, copies), slot, [gate, up, down]) = (copy(expert)?, EXPERTS - expert, seeds(expert));
@@ -169,7 +176,8 @@ fn ties_go_to_the_lowest_number_and_a_nan_comes_last() {
 fn routing_that_cannot_fill_a_tokens_choices_is_refused() {
     for (count, kept) in [(6, 1), (5, 2), (0, 0), (2, 3)] {
         let routing = Routing { groups: Some(ExpertGroups { count, kept, judged_by: 1 }), ..PLAIN };
-        let shape = ExpertShape { hidden_size: HIDDEN, intermediate_size: INNER, slots: 1, sources: 1, routing };
+        let shape =
+            ExpertShape { hidden_size: HIDDEN, intermediate_size: INNER, slots: 1, sources: 1, packed: false, routing };
         assert!(backend().experts(shape).is_err(), "{routing:?}");
     }
 }

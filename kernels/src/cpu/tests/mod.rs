@@ -1,8 +1,11 @@
 //! The back end's operations against their definitions.
 
 mod attention;
+mod delta;
 mod experts;
+mod media;
 mod rowwise;
+mod sheets;
 
 use super::group::Group;
 use super::matrix::Matrix;
@@ -32,7 +35,7 @@ fn backend() -> CpuBackend {
 
 fn begin(cpu: &mut CpuBackend, tokens: &[u32], position: usize) {
     let pages = [5, 0, 3, 1, 4, 2].map(PageId);
-    let spans = vec![Span { input: Input::Tokens(tokens), position, pages: &pages }];
+    let spans = vec![Span::new(Input::Tokens(tokens), position, &pages)];
     cpu.begin(&Batch { spans, ..Batch::default() }).unwrap();
 }
 

@@ -1,5 +1,5 @@
 // What the attention kernels share: the KV layout, rope and masks.
-// Compiled for one HEAD_SIZE, QUERY_HEADS, KV_HEADS and REACH.
+// Compiled for one HEAD_SIZE, QUERY_HEADS, KV_HEADS, REACH, ROPE_SIZE and GATED.
 //
 // A pool is [page, kv head, keys then values, 16 tokens, PADDED].
 #pragma once
@@ -8,36 +8,47 @@ constexpr int PADDED = (HEAD_SIZE + 63) / 64 * 64;
 
 constexpr int GROUP = QUERY_HEADS / KV_HEADS;
 constexpr int PAGE_BYTES = 2 * TILE_BYTES;
-constexpr int QKV_STRIDE = (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE, OUT_STRIDE = QUERY_HEADS * HEAD_SIZE;
+constexpr int OUT_STRIDE = QUERY_HEADS * HEAD_SIZE, GATES = OUT_STRIDE + 2 * KV_HEADS * HEAD_SIZE;
 
-enum Reach { WINDOW, CHUNK, SPARSE_BLOCKS };
+// The last two are not causal: the position of an item or a tile is its last key, and `windows` says how many keys it
+// sees. CROSS has only queries in a row, and in SHEET a row's number is also that of its key.
+enum Reach { WINDOW, CHUNK, SPARSE_BLOCKS, CROSS, SHEET };
+constexpr bool CAUSAL = REACH < CROSS;
+constexpr int QKV_STRIDE = REACH == CROSS ? OUT_STRIDE : GATES + GATED * OUT_STRIDE;
 
 struct Arguments {
   element* qkv;
   char* pool;
   element* out;
   const float2* rope;         // null in a layer without rope
-  const element* query_norm;  // null, or given together with key_norm
+  const uint4* places;        // each row's, on rope's three axes
+  const int* windows;
+  const element* query_norm;  // each may be null
   const element* key_norm;
   const u32* pages;
   const DecodeItem* items;
   const PromptTile* tiles;
   float* partials;
   u32* arrivals;
+  u64 on_second_axis[2], on_third_axis[2];  // a bit for each of rope's pairs
   float scale_log2, query_epsilon, key_epsilon, sharpening;
   int window, tile_count;  // `window` is also a chunk's length
-  u32 sharpening_period;
+  u32 last_place, sharpening_period;
   u32 block_tokens, local_blocks, block_stride, head_step, first_head;
 };
 
 DEVICE char* page_of(const Arguments& a, u32 page, u32 kv_head) { return a.pool + (u64(page) * KV_HEADS + kv_head) * PAGE_BYTES; }
 
-DEVICE int first_visible(const Arguments& a, int position) {
-  return REACH == CHUNK ? position / a.window * a.window : max(0, position - a.window + 1);
-}
+DEVICE int window_of(const Arguments& a, int row) { return CAUSAL ? a.window : a.windows[row]; }
+DEVICE int position_in(const PromptTile& tile, int row) { return tile.position + (CAUSAL ? row : 0); }
+DEVICE int first_visible(int window, int position) { return REACH == CHUNK ? position / window * window : max(0, position - window + 1); }
 
-// A warp holds one head: each lane has two neighbours from the low half, and their partners from the high half.
+// A warp holds one head: each lane has two neighbours, and the partners that rope turns them with. The elements that
+// rope leaves alone are paired up in the same way.
 constexpr int HEAD_ROUNDS = (HEAD_SIZE + 127) / 128;
+
+DEVICE int low_element(int pair) { return pair < ROPE_SIZE / 2 ? pair : pair + ROPE_SIZE / 2; }
+DEVICE int high_element(int pair) { return pair + (pair < ROPE_SIZE / 2 || ROPE_SIZE == HEAD_SIZE ? ROPE_SIZE : HEAD_SIZE) / 2; }
 
 template <class Visit>
 DEVICE void each_pair(Visit visit) {
@@ -52,10 +63,16 @@ struct Angles {
   float4 cos_sin[HEAD_ROUNDS];
   float query_factor = 1.0f;
 
-  DEVICE Angles(const Arguments& a, int position) {
+  DEVICE Angles(const Arguments& a, int row, int position) {
+    const uint4 place = a.rope ? a.places[row] : uint4{};
     each_pair([&](int round, int index) {
-      cos_sin[round] = make_float4(1, 0, 1, 0);
-      if (a.rope) cos_sin[round] = *reinterpret_cast<const float4*>(a.rope + u64(position) * (HEAD_SIZE / 2) + index);
+      const auto turn = [&](int pair) {
+        if (!a.rope || pair >= ROPE_SIZE / 2) return make_float2(1, 0);
+        const u32 at = a.on_second_axis[round] >> pair % 64 & 1 ? place.y : a.on_third_axis[round] >> pair % 64 & 1 ? place.z : place.x;
+        return a.rope[u64(min(at, a.last_place)) * (ROPE_SIZE / 2) + pair];
+      };
+      const float2 first = turn(index), second = turn(index + 1);
+      cos_sin[round] = make_float4(first.x, first.y, second.x, second.y);
     });
     if (a.sharpening_period) query_factor += a.sharpening * __logf(1 + (position + 1) / a.sharpening_period);
   }
@@ -66,8 +83,8 @@ struct Head {
 
   DEVICE void load(const element* from) {
     each_pair([&](int round, int index) {
-      low[round] = *reinterpret_cast<const u32*>(from + index);
-      high[round] = *reinterpret_cast<const u32*>(from + HEAD_SIZE / 2 + index);
+      low[round] = *reinterpret_cast<const u32*>(from + low_element(index));
+      high[round] = *reinterpret_cast<const u32*>(from + high_element(index));
     });
   }
 
@@ -105,8 +122,8 @@ struct Head {
   template <class Address>
   DEVICE void store(Address address_of) const {
     each_pair([&](int round, int index) {
-      *reinterpret_cast<u32*>(address_of(index)) = low[round];
-      *reinterpret_cast<u32*>(address_of(HEAD_SIZE / 2 + index)) = high[round];
+      *reinterpret_cast<u32*>(address_of(low_element(index))) = low[round];
+      *reinterpret_cast<u32*>(address_of(high_element(index))) = high[round];
     });
   }
 
@@ -129,7 +146,7 @@ DEVICE void copy_queries(const Arguments& a, const PromptTile& tile, int head, u
 
 // The two query rows that a lane has scores for.
 struct QueryRows {
-  int positions[2], heads[2];
+  int positions[2], heads[2], window;
 };
 
 template <int N>
@@ -137,13 +154,20 @@ DEVICE void mask(const Arguments& a, float (&scores)[N], int first_key, const Qu
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const int position = rows.positions[half_of(i)], key = first_key + column_of(i);
-    bool seen = u32(position - key) < u32(REACH == CHUNK ? position % a.window + 1 : a.window);
+    bool seen = u32(position - key) < u32(REACH == CHUNK ? position % rows.window + 1 : rows.window);
     if (REACH == SPARSE_BLOCKS) {
       const u32 block = key / a.block_tokens, shift = (a.first_head + rows.heads[half_of(i)]) * a.head_step + 1;
       seen = seen && (position / a.block_tokens - block < a.local_blocks || (block + shift) % a.block_stride == 0);
     }
     if (!seen) scores[i] = -INFINITE;
   }
+}
+
+// What multiplies two neighbouring outputs.
+DEVICE float2 gates_at(const Arguments& a, int row, int column) {
+  if (!GATED) return make_float2(1, 1);
+  const float2 gates = unpack(__ldg(reinterpret_cast<const u32*>(a.qkv + u64(row) * QKV_STRIDE + GATES + column)));
+  return make_float2(sigmoid(gates.x), sigmoid(gates.y));
 }
 
 DEVICE void write_rows(const Arguments& a, const PromptTile& tile, int head, const Softmax& softmax, const float (&out)[PADDED / 2]) {
@@ -153,7 +177,9 @@ DEVICE void write_rows(const Arguments& a, const PromptTile& tile, int head, con
     const float inverse = __fdividef(1.0f, warp_reduce<4>(softmax.total[half], Sum()));
     element* to = a.out + u64(tile.row + row) * OUT_STRIDE + head * HEAD_SIZE;
 #pragma unroll
-    for (int i = 2 * half; i < HEAD_SIZE / 2; i += 4)
-      if (row < tile.rows) *reinterpret_cast<u32*>(to + column_of(i)) = pack(out[i] * inverse, out[i + 1] * inverse);
+    for (int i = 2 * half; i < HEAD_SIZE / 2; i += 4) {
+      const float2 gate = gates_at(a, tile.row + min(row, tile.rows - 1), head * HEAD_SIZE + column_of(i));
+      if (row < tile.rows) *reinterpret_cast<u32*>(to + column_of(i)) = pack(out[i] * inverse * gate.x, out[i + 1] * inverse * gate.y);
+    }
   }
 }

@@ -21,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int kv_head = blockIdx.x / RUNS, run = blockIdx.x % RUNS;
   const int first_head = kv_head * GROUP + run * 16, heads = min(16, GROUP - run * 16);
-  const int lowest = first_visible(a, item.position) / PAGE_TOKENS, newest = item.position / PAGE_TOKENS;
+  const int window = window_of(a, item.row);
+  const int lowest = first_visible(window, item.position) / PAGE_TOKENS, newest = item.position / PAGE_TOKENS;
   const int visible = newest + 1 - lowest;
   const int first = lowest + visible * item.share / item.shares + warp, end = lowest + visible * (item.share + 1) / item.shares;
 
@@ -39,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage) ids[stage] = page_id(first + stage * WARPS);
   const u32 newest_id = a.pages[item.first_page + newest];
-  const Angles angles(a, item.position);
+  const Angles angles(a, item.row, item.position);
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage) fetch(first + stage * WARPS, ids[stage], stage);
   for (int i = threadIdx.x; i < TILE_BYTES / 16; i += 32 * WARPS) reinterpret_cast<uint4*>(queries)[i] = make_uint4(0, 0, 0, 0);
@@ -47,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
 
   await_inputs();
   const element* qkv = a.qkv + u64(item.row) * QKV_STRIDE;
-  const bool holds_newest = first <= newest && newest < end && (newest - first) % WARPS == 0;
+  const bool holds_newest = CAUSAL && first <= newest && newest < end && (newest - first) % WARPS == 0;
   Head query[OWN_HEADS], key, value;
 #pragma unroll
   for (int i = 0; i < OWN_HEADS; ++i)
@@ -67,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   __syncthreads();
 
   WarpAttention attention;
-  const QueryRows rows{{item.position, item.position}, {first_head + lane / 4, first_head + lane / 4 + 8}};
+  const QueryRows rows{{item.position, item.position}, {first_head + lane / 4, first_head + lane / 4 + 8}, window};
   for (int page = first, stage = 0; page < end; page += WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     const u32 coming = page_id(page + STAGES * WARPS);
     // Any sooner, the next kernel would take memory bandwidth and room that this one needs.
@@ -75,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
     char* buffer = own + stage * PAGE_BYTES;
     await_copies<STAGES - 1>();
     __syncwarp();
-    if (page == newest) {
+    if (CAUSAL && page == newest) {
       // The page was fetched without this token, so the token goes into both copies.
       const u32 row = item.position % PAGE_TOKENS;
       key.store_in_tile(buffer, row);
@@ -103,7 +104,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   __syncthreads();
 
   constexpr int QUADS = HEAD_SIZE / 4;
-  element* out = a.out + u64(item.row) * OUT_STRIDE + first_head * HEAD_SIZE;
+  const auto write = [&](const Merged& merged, int quad) {
+    const int column = first_head * HEAD_SIZE + quad * 4;
+    const float2 low = gates_at(a, item.row, column), high = gates_at(a, item.row, column + 2);
+    merged.write(a.out + u64(item.row) * OUT_STRIDE + column, make_float4(low.x, low.y, high.x, high.y));
+  };
   const int first_item = blockIdx.y - item.share;
   const auto partial_of = [&](int share, int head) { return a.partials + (u64(first_item + share) * QUERY_HEADS + first_head + head) * PARTIAL; };
   for (int i = threadIdx.x; i < heads * QUADS; i += 32 * WARPS) {
@@ -115,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
       merged.add(*reinterpret_cast<const float4*>(partial + column), *reinterpret_cast<const float2*>(partial + PADDED));
     }
     if (item.shares == 1) {
-      merged.write(out + i * 4);
+      write(merged, i);
     } else {
       float* partial = partial_of(item.share, head);
       *reinterpret_cast<float4*>(partial + column) = merged.out;
@@ -149,6 +154,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
       for (int j = 0; j < AT_ONCE; ++j)
         if (base + j < item.shares) merged.add(outs[j], weights[j]);
     }
-    merged.write(out + i * 4);
+    write(merged, i);
   }
 }

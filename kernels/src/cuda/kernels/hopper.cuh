@@ -104,7 +104,8 @@ DEVICE void pin(float (&registers)[N]) {
 #define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_48 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_48 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_64 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_80 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define NAMES_96 NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
@@ -114,6 +115,7 @@ DEVICE void pin(float (&registers)[N]) {
 #define VALUES_8(i) VALUES_4(i), VALUES_4(i + 4)
 #define VALUES_16(i) VALUES_8(i), VALUES_8(i + 8)
 #define VALUES_32(i) VALUES_16(i), VALUES_16(i + 16)
+#define VALUES_40(i) VALUES_32(i), VALUES_8(i + 32)
 #define VALUES_64(i) VALUES_32(i), VALUES_32(i + 32)
 #define VALUES_128(i) VALUES_64(i), VALUES_64(i + 64)
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEMENT_PTX "." ELEMENT_PTX
@@ -149,6 +151,7 @@ SHARED_PRODUCT(8, 4, "%4, %5", "%6")
 SHARED_PRODUCT(16, 8, "%8, %9", "%10")
 SHARED_PRODUCT(32, 16, "%16, %17", "%18")
 SHARED_PRODUCT(64, 32, "%32, %33", "%34")
+SHARED_PRODUCT(80, 40, "%40, %41", "%42")
 SHARED_PRODUCT(128, 64, "%64, %65", "%66")
 SHARED_PRODUCT(256, 128, "%128, %129", "%130")
 PARTIAL_PRODUCT(32, 16)
@@ -161,3 +164,4 @@ PARTIAL_PRODUCT(224, 112)
 PARTIAL_PRODUCT(256, 128)
 REGISTER_PRODUCT(64, 32, "{%32, %33, %34, %35}, %36")
 REGISTER_PRODUCT(128, 64, "{%64, %65, %66, %67}, %68")
+REGISTER_PRODUCT(256, 128, "{%128, %129, %130, %131}, %132")

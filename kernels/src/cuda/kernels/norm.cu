@@ -15,6 +15,28 @@ struct NormArguments {
   float epsilon;
 };
 
+// Of one row, found by the whole block.
+struct Moments {
+  float mean, scale;
+
+  DEVICE Moments(const NormArguments& a, const element* row) {
+    const auto mean_of = [&](bool squared, float centre) {
+      float sum = 0.0f;
+#pragma unroll 4
+      for (u32 i = threadIdx.x * 8; i < a.stride; i += blockDim.x * 8) {
+        const auto x = Packed<8>::load(row + i);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sum += i + j < a.width ? (x[j] - centre) * (squared ? x[j] - centre : 1.0f) : 0.0f;
+      }
+      return block_reduce(sum, Sum(), 0.0f) / a.width;
+    };
+    mean = a.kind == CENTRED ? mean_of(false, 0.0f) : 0.0f;
+    scale = a.kind == IDENTITY ? 1.0f : rsqrtf(mean_of(true, mean) + a.epsilon);
+  }
+
+  DEVICE float standardise(float x) const { return (x - mean) * scale; }
+};
+
 extern "C" __global__ void normalise(const NormArguments a) {
   let_next_kernel_start();
   const element* from = a.hidden + u64(a.rows ? a.rows[blockIdx.x] : blockIdx.x) * a.stride;
@@ -23,25 +45,30 @@ extern "C" __global__ void normalise(const NormArguments a) {
   if (a.kind != IDENTITY)
     for (u32 i = first; i < a.stride; i += step) asm volatile("prefetch.global.L1 [%0];" ::"l"(a.weight + i));
   await_inputs();
-  const auto mean_of = [&](bool squared, float centre) {
-    float sum = 0.0f;
-#pragma unroll 4
-    for (u32 i = first; i < a.stride; i += step) {
-      const auto x = Packed<8>::load(from + i);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sum += i + j < a.width ? (x[j] - centre) * (squared ? x[j] - centre : 1.0f) : 0.0f;
-    }
-    return block_reduce(sum, Sum(), 0.0f) / a.width;
-  };
-  const float mean = a.kind == CENTRED ? mean_of(false, 0.0f) : 0.0f;
-  const float scale = a.kind == IDENTITY ? 1.0f : rsqrtf(mean_of(true, mean) + a.epsilon);
+  const Moments moments(a, from);
 #pragma unroll 4
   for (u32 i = first; i < a.stride; i += step) {
     const auto load_if = [&](bool wanted, const element* row) { return wanted ? Packed<8>::load(row + i) : Packed<8>{}; };
     const auto weight = load_if(a.kind != IDENTITY, a.weight), bias = load_if(a.bias, a.bias), old = load_if(a.adds, to);
     Packed<8>::load(from + i).store_each(to + i, [&](float x, int j) {
-      return old[j] + (a.kind == IDENTITY ? x : (x - mean) * scale * weight[j] + bias[j]);
+      return old[j] + (a.kind == IDENTITY ? x : moments.standardise(x) * weight[j] + bias[j]);
     });
+  }
+}
+
+// Sums normalised rows in float32. Here `rows` holds each block's first row and its end, and `out` is [block, width].
+extern "C" __global__ void sum_normalised(const NormArguments a) {
+  await_inputs();
+  float* sums = reinterpret_cast<float*>(a.out) + u64(blockIdx.x) * a.width;
+  const u32 first = a.rows[2 * blockIdx.x], end = a.rows[2 * blockIdx.x + 1];
+  for (u32 row = first; row < end; ++row) {
+    const element* from = a.hidden + u64(row) * a.stride;
+    const Moments moments(a, from);
+    for (u32 i = threadIdx.x; i < a.width; i += blockDim.x) {
+      float x = widen(from[i]);
+      if (a.kind != IDENTITY) x = moments.standardise(x) * widen(a.weight[i]) + (a.bias ? widen(a.bias[i]) : 0.0f);
+      sums[i] = x + (row == first ? 0.0f : sums[i]);
+    }
   }
 }
 

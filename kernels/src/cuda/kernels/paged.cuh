@@ -28,11 +28,6 @@ DEVICE u32 tile_offset(u32 row, u32 chunk) {
 // A masked value is multiplied by zero, so an overflow left in a page would reach the page's next owner.
 DEVICE float finite(float x) { return fminf(fmaxf(x, -LARGEST_ELEMENT), LARGEST_ELEMENT); }
 
-// For 16 query rows a warp, in the tensor cores' accumulator layout: value i of a lane is in row
-// lane / 4 + 8 * half_of(i) and column column_of(i).
-DEVICE int half_of(int i) { return i / 2 % 2; }
-DEVICE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-
 struct Softmax {
   float peak[2] = {-INFINITE, -INFINITE};  // already scaled, in base 2
   float total[2] = {};                     // this lane's share
@@ -80,8 +75,8 @@ struct Merged {
     peak = raised;
   }
 
-  DEVICE void write(element* to) const {
+  DEVICE void write(element* to, float4 factor = {1, 1, 1, 1}) const {
     const float inverse = __fdividef(1.0f, total);
-    Packed<4>::store(to, {out.x * inverse, out.y * inverse, out.z * inverse, out.w * inverse});
+    Packed<4>::store(to, {out.x * inverse * factor.x, out.y * inverse * factor.y, out.z * inverse * factor.z, out.w * inverse * factor.w});
   }
 };

@@ -1,10 +1,11 @@
-// Causal attention of prompt tiles over their sequences' pages, on Hopper, for heads of up to 128. Blocks stay resident
-// and take (tile, query head) tasks in turn. One warp copies blocks of 128 keys and values; two warpgroups of 64 rows
-// take turns on the tensor cores, so that one's softmax runs under the other's products. Bound by the tensor cores.
+// Attention of prompt tiles over their sequences' pages, on Hopper. Blocks stay resident and take (tile, query head)
+// tasks in turn. One warp copies blocks of PAGES pages; two warpgroups of 64 rows take turns on the tensor cores, so that
+// one's softmax runs under the other's products. With two QUERY_BUFFERS, the next task's queries arrive meanwhile. Bound
+// by the tensor cores.
 #include "attention.cuh"
 #include "hopper.cuh"
 
-constexpr int KEYS = 128, PAGES = KEYS / PAGE_TOKENS, BLOCK_BYTES = PAGES * TILE_BYTES;
+constexpr int KEYS = PAGES * PAGE_TOKENS, BLOCK_BYTES = PAGES * TILE_BYTES;
 constexpr int CONSUMERS = 256, GROUP_STRIDE = PADDED * 16, QUERY_BYTES = PROMPT_ROWS * PADDED * 2;
 constexpr u32 TURN = 1, QUERIES_READY = 3;
 
@@ -30,14 +31,15 @@ struct Ring {
 
 struct Task {
   PromptTile tile;
-  int head, lowest, newest, blocks;  // no blocks: the work has run out
+  int head, window, lowest, newest, blocks;  // no blocks: the work has run out
 
   // Tasks are sorted by length, so dealing them out back and forth gives every block about as much.
   DEVICE Task(const Arguments& a, int round) {
     const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     tile = a.tiles[min(index / QUERY_HEADS, a.tile_count - 1)];
     head = index % QUERY_HEADS;
-    lowest = first_visible(a, tile.position) / PAGE_TOKENS, newest = (tile.position + tile.rows - 1) / PAGE_TOKENS;
+    window = window_of(a, tile.row);
+    lowest = first_visible(window, tile.position) / PAGE_TOKENS, newest = position_in(tile, tile.rows - 1) / PAGE_TOKENS;
     blocks = index < a.tile_count * QUERY_HEADS ? (newest - lowest) / PAGES + 1 : 0;
   }
 };
@@ -50,7 +52,7 @@ struct Shared {
 // `used` counts the blocks of this thread block's earlier tasks, which places a block in the rings.
 DEVICE void copy_blocks(const Arguments& a, const Shared& shared, const Task& task, int used) {
   const auto page_id = [&](int block) {
-    return a.pages[task.tile.first_page + min(task.lowest + block * PAGES + int(threadIdx.x % PAGES), task.newest)];
+    return a.pages[task.tile.first_page + min(task.lowest + block * PAGES + int(threadIdx.x % 32 % PAGES), task.newest)];
   };
   u32 id = page_id(0);
   for (int block = 0; block < task.blocks; ++block) {
@@ -61,10 +63,11 @@ DEVICE void copy_blocks(const Arguments& a, const Shared& shared, const Task& ta
   }
 }
 
-DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, int used, u32 queries, int group) {
-  const int position = task.tile.position + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const QueryRows rows{{position, position + 8}, {task.head, task.head}};
-  const int first_position = task.tile.position + group * 64, end = used + task.blocks;
+template <class Then>
+DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, int used, u32 queries, int group, Then after_products) {
+  const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const QueryRows rows{{position_in(task.tile, row), position_in(task.tile, row + 8)}, {task.head, task.head}, task.window};
+  const int first_position = position_in(task.tile, group * 64), end = used + task.blocks;
   const u64 query_tile = tile_descriptor(queries + group * 4 * TILE_BYTES, GROUP_STRIDE);
   float scores[KEYS / 2], out[PADDED / 2] = {};
   u32 weights[KEYS / 4];
@@ -75,7 +78,7 @@ DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, i
     pin(scores);
     begin_products();
 #pragma unroll
-    for (int k = 0; k < PADDED / 16; ++k) {
+    for (int k = 0; k < (HEAD_SIZE + 15) / 16; ++k) {
       const u32 offset = k / 4 * 1024 + k % 4 * 32;
       product(scores, advance(query_tile, offset), advance(key_tile, offset), k > 0);
     }
@@ -94,7 +97,7 @@ DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, i
     pin(scores);
     shared.key_ring.release(block);
     const int first_key = task.lowest * PAGE_TOKENS + (block - used) * KEYS;
-    if (REACH == SPARSE_BLOCKS || first_key + KEYS - 1 > first_position || first_key < first_visible(a, first_position + 63))
+    if (REACH == SPARSE_BLOCKS || first_key + KEYS - 1 > first_position || first_key < first_visible(task.window, position_in(task.tile, group * 64 + 63)))
       mask(a, scores, first_key, rows);
     softmax.absorb(scores, a.scale_log2);
     // Waiting here also stops the assembler from hoisting the wait for the output above the softmax.
@@ -127,6 +130,7 @@ DEVICE void attend(const Arguments& a, const Shared& shared, const Task& task, i
   await_products<0>();
   pin(out);
   shared.value_ring.release(end - 1);
+  after_products();
   write_rows(a, task.tile, task.head, softmax, out);
 }
 
@@ -154,12 +158,17 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) prompt_attentio
     copy_queries(a, task.tile, task.head, queries);
     if (group == 1) signal_threads(TURN, CONSUMERS);
     for (int round = 0, used = 0; task.blocks; used += task.blocks, task = Task(a, ++round)) {
-      const Task next(a, round + 1);
+      const auto fetch_next = [&]() {
+        const Task next(a, round + 1);
+        if (next.blocks) copy_queries(a, next.tile, next.head, queries + (round + 1) % QUERY_BUFFERS * QUERY_BYTES);
+      };
       await_copies<0>();
       publish_shared();
       sync_threads(QUERIES_READY + group, 128);
-      if (next.blocks) copy_queries(a, next.tile, next.head, queries + (round + 1) % 2 * QUERY_BYTES);
-      attend(a, shared, task, used, queries + round % 2 * QUERY_BYTES, group);
+      if (QUERY_BUFFERS == 2) fetch_next();
+      attend(a, shared, task, used, queries + round % QUERY_BUFFERS * QUERY_BYTES, group, [&]() {
+        if (QUERY_BUFFERS == 1) sync_threads(QUERIES_READY + group, 128), fetch_next();
+      });
     }
     if (group == 0) sync_threads(TURN, CONSUMERS);
   }

@@ -2,16 +2,16 @@
 // the values. The grid is (row of a tile, tile); a warp takes a head at a time. Bound by memory bandwidth.
 #include "attention.cuh"
 
-constexpr int WARPS = 4, AT_ONCE = 6, HEADS = QUERY_HEADS + 2 * KV_HEADS;
+constexpr int WARPS = 4, AT_ONCE = 6, HEADS = QUERY_HEADS + (REACH == CROSS ? 0 : 2 * KV_HEADS);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) prompt_store(const Arguments a) {
   let_next_kernel_start();
   const PromptTile tile = a.tiles[blockIdx.y];
   if (int(blockIdx.x) >= tile.rows) return;
-  const int position = tile.position + blockIdx.x;
+  const int row = tile.row + blockIdx.x, position = REACH == SHEET ? row : position_in(tile, blockIdx.x);
   const u32 page = a.pages[tile.first_page + position / PAGE_TOKENS];
-  const Angles angles(a, position);
-  element* qkv = a.qkv + u64(tile.row + blockIdx.x) * QKV_STRIDE;
+  const Angles angles(a, row, position);
+  element* qkv = a.qkv + u64(row) * QKV_STRIDE;
   await_inputs();
   for (int first = threadIdx.x / 32; first < HEADS; first += WARPS * AT_ONCE) {
     Head heads[AT_ONCE];
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) prompt_store(const Argu
       if (head < QUERY_HEADS) {
         heads[i].normalise_and_rotate(a.query_norm, a.query_epsilon, angles, angles.query_factor);
         heads[i].store([&](int index) { return qkv + head * HEAD_SIZE + index; });
-      } else if (head < QUERY_HEADS + KV_HEADS) {
+      } else if (head < min(HEADS, QUERY_HEADS + KV_HEADS)) {
         heads[i].normalise_and_rotate(a.key_norm, a.key_epsilon, angles);
         heads[i].store_in_tile(page_of(a, page, head - QUERY_HEADS), position % PAGE_TOKENS);
       } else if (head < HEADS) {
@@ -34,3 +34,19 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) prompt_store(const Argu
     }
   }
 }
+
+#if REACH == 3
+// Stores rows of keys and values for cross-attention, one block a row. `window` is the first row's key.
+extern "C" __global__ void __launch_bounds__(32 * WARPS) cross_store(const Arguments a) {
+  let_next_kernel_start();
+  await_inputs();
+  const int key = a.window + blockIdx.x;
+  for (int index = threadIdx.x / 32; index < 2 * KV_HEADS; index += WARPS) {
+    Head head;
+    head.load(a.qkv + (u64(blockIdx.x) * 2 * KV_HEADS + index) * HEAD_SIZE);
+    if (index < KV_HEADS) head.normalise_and_rotate(a.key_norm, a.key_epsilon, Angles(a, 0, 0));
+    head.make_finite();
+    head.store_in_tile(page_of(a, a.pages[key / PAGE_TOKENS], index % KV_HEADS) + index / KV_HEADS * TILE_BYTES, key % PAGE_TOKENS);
+  }
+}
+#endif

@@ -16,7 +16,8 @@ struct Row {
   float top_p, repetition, presence, frequency;
   u32 first_adjustment, adjustments;
   u32 top_logprobs;  // NONE for no logprobs
-  u32 first_result, padding;
+  u32 first_result;
+  u32 mask;  // NONE, or the word of `masks` at which its allowed tokens begin
 };
 
 struct TokenValue {
@@ -29,6 +30,7 @@ struct Arguments {
   float* scores;
   const Row* rows;
   const TokenValue* adjustments;
+  const u32* masks;
   TokenValue* results;  // in host memory: the choice, then the alternatives
   u32* last_chosen;
   u32* counts;  // [slot, stride]
@@ -57,7 +59,7 @@ DEVICE void record(const Arguments& a, const Row& row, u32 token, float logprob)
   a.counts[u64(row.slot) * a.stride + token] += 1;
 }
 
-// Rows with no filter, penalty, bias or logprobs. Several blocks share a row, and the last to finish records it.
+// Rows with no filter, penalty, bias, mask or logprobs. Several blocks share a row, and the last to finish records it.
 extern "C" __global__ void __launch_bounds__(256) sample_plain(const Arguments a) {
   let_next_kernel_start();
   const Row row = a.rows[blockIdx.x];
@@ -146,12 +148,14 @@ DEVICE float report_logprobs(const Arguments& a, const Row& row, const float* lo
   return normaliser;
 }
 
-// Applies biases and penalties, and finds this thread's best token.
+// Applies the mask, biases and penalties, and finds this thread's best token.
 DEVICE Field adjusted_scores(const Arguments& a, const Row& row, const float* logits, u64& own_best) {
   float* scores = a.scores + u64(blockIdx.x) * a.stride;
   Field field{logits, nullptr, row.vocabulary};
-  if (row.adjustments) {
-    field.each([&](float logit, u32 token) { scores[token] = logit; });
+  if (row.adjustments || row.mask != NONE) {
+    field.each([&](float logit, u32 token) {
+      scores[token] = row.mask == NONE || __ldg(a.masks + row.mask + token / 32) >> token % 32 & 1 ? logit : -INFINITE;
+    });
     __syncthreads();
     for (u32 i = threadIdx.x; i < row.adjustments; i += THREADS) {
       const TokenValue adjustment = a.adjustments[row.first_adjustment + i];

@@ -27,8 +27,7 @@ struct WarpAttention {
 #pragma unroll
     for (int page = 0; page < PAGES; ++page) {
       u32 weights[4], value[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) weights[i] = pack(scores[8 * page + 2 * i], scores[8 * page + 2 * i + 1]);
+      pack_block(weights, scores + 8 * page);
 #pragma unroll
       for (int n = 0; n < PADDED / 16; ++n) {
         load_transposed_fragments(value, pages + page * PAGE_BYTES + TILE_BYTES + tile_offset(lane % 16, 2 * n + lane / 16));

@@ -29,6 +29,16 @@ DEVICE void load_transposed_fragments(u32 (&f)[4], u32 address) {
                : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3]) : "r"(address) : "memory");
 }
 
+// The accumulators' layout: value i of a lane is in row lane / 4 + 8 * half_of(i) and column column_of(i).
+DEVICE int half_of(int i) { return i / 2 % 2; }
+DEVICE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+// Turns a 16 x 16 result into the left side of another product.
+DEVICE void pack_block(u32 (&f)[4], const float* d) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) f[i] = pack(d[2 * i], d[2 * i + 1]);
+}
+
 // d[16, 16] += a[16, 16] b[16, 16]
 DEVICE void multiply(float* d, const u32 (&a)[4], const u32 (&b)[4]) {
 #pragma unroll

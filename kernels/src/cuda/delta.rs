@@ -1,0 +1,192 @@
+//! Divides a batch for the gated delta net, and launches its kernels.
+
+use std::cmp::Reverse;
+use std::rc::Rc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::CudaBackend;
+use super::catalog::{self, DELTA_CHUNK, DeltaChunks};
+use super::device::Device;
+use super::kernel::{Launch, Module};
+use super::memory::{Address, DeviceBuffer};
+use super::staging::Writer;
+use super::tensors::Tensor;
+use crate::{Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Error, Result, StateId};
+
+/// `convolve` and `gate_heads` give a block a quarter of a chunk, and this many columns.
+const PIECES: usize = 4;
+const BLOCK_COLUMNS: usize = 1024;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct DeltaSpan {
+    row: u32,
+    tokens: u32,
+    position: u32,
+    state: u32,
+}
+
+#[derive(Default)]
+pub struct DeltaWork {
+    single: Vec<DeltaSpan>,
+    longer: Vec<DeltaSpan>,
+    /// One of the longer spans, and a token within it.
+    chunks: Vec<[u32; 2]>,
+}
+
+/// Where the current batch's `DeltaWork` lies on the device, with each array's length.
+#[derive(Clone, Copy, Default)]
+pub struct StagedDelta {
+    single: (Address, usize),
+    longer: (Address, usize),
+    chunks: (Address, usize),
+}
+
+impl DeltaWork {
+    pub fn bytes(capacity: &Capacity) -> usize {
+        let chunks = capacity.tokens / DELTA_CHUNK + capacity.sequences;
+        capacity.sequences * size_of::<DeltaSpan>() + chunks * size_of::<[u32; 2]>()
+    }
+
+    pub fn stage(&mut self, batch: &Batch<'_>, writer: &mut Writer<'_>) -> Result<StagedDelta> {
+        self.single.clear();
+        self.longer.clear();
+        self.chunks.clear();
+        let mut row = 0;
+        for span in &batch.spans {
+            let (tokens, position, state) = (span.tokens() as u32, span.position as u32, span.state.0);
+            if tokens == 1 { &mut self.single } else { &mut self.longer }.push(DeltaSpan {
+                row,
+                tokens,
+                position,
+                state,
+            });
+            row += tokens;
+        }
+        self.single.resize(batch.graph_size.unwrap_or(self.single.len()), DeltaSpan::zeroed());
+        self.longer.sort_unstable_by_key(|span| Reverse(span.tokens));
+        for (index, span) in (0..).zip(&self.longer) {
+            self.chunks.extend((0..span.tokens).step_by(DELTA_CHUNK).map(|token| [index, token]));
+        }
+        Ok(StagedDelta {
+            single: (writer.array(&self.single)?, self.single.len()),
+            longer: (writer.array(&self.longer)?, self.longer.len()),
+            chunks: (writer.array(&self.chunks)?, self.chunks.len()),
+        })
+    }
+}
+
+pub struct StatePool {
+    states: DeviceBuffer,
+    state_bytes: usize,
+}
+
+impl StatePool {
+    pub(super) fn copy(&self, from: StateId, to: StateId) -> Result<()> {
+        let [from, to] = [from, to].map(|state| state.0 as usize * self.state_bytes);
+        if from == to { Ok(()) } else { self.states.copy_within(from, to, self.state_bytes) }
+    }
+}
+
+#[repr(C)]
+struct Arguments {
+    projected: Address,
+    pool: Address,
+    out: Address,
+    convolution: Address,
+    norm: Address,
+    decay: Address,
+    spans: Address,
+    chunks: Address,
+    mixed: Address,
+    solved: Address,
+    fading: Address,
+    epsilon: f32,
+}
+
+pub struct Delta {
+    shape: DeltaShape,
+    token: Module,
+    chunks: Module,
+    blocks: DeltaChunks,
+    mixed: Tensor,
+    solved: Tensor,
+    fading: Tensor,
+}
+
+impl Delta {
+    pub(super) fn new(device: &Rc<Device>, shape: DeltaShape, tokens: usize, hopper: bool) -> Result<Self> {
+        let DeltaShape { key_size, value_size, taps, value_heads, .. } = shape;
+        let fits = |size: usize| size.is_power_of_two() && (16..=256).contains(&size);
+        if !fits(key_size) || !fits(value_size) || key_size * value_size > 256 * 128 || !(1..=8).contains(&taps) {
+            return Err(Error::Unsupported(format!(
+                "a delta net with keys of {key_size}, values of {value_size} and a convolution of {taps} cannot run on \
+                 CUDA, which takes powers of two from 16 to 256 (not both 256) and up to 8 taps; use the CPU"
+            )));
+        }
+        let (program, blocks) = catalog::delta_chunks(device.dtype, &shape, hopper);
+        Ok(Self {
+            shape,
+            token: Module::new(device, catalog::delta_token(device.dtype, &shape)),
+            chunks: Module::new(device, program),
+            blocks,
+            mixed: Tensor::zeroed(device, device.dtype, tokens, shape.channels())?,
+            solved: Tensor::zeroed(device, device.dtype, tokens, value_heads * 2 * DELTA_CHUNK)?,
+            fading: Tensor::zeroed(device, Dtype::F32, tokens, value_heads)?,
+        })
+    }
+
+    pub(super) fn state_bytes(&self) -> usize {
+        let shape = &self.shape;
+        shape.output_width() * shape.key_size * size_of::<f32>() + shape.taps * self.mixed.row_bytes()
+    }
+
+    pub(super) fn pool(&self, device: &Rc<Device>, states: usize) -> Result<StatePool> {
+        let state_bytes = self.state_bytes();
+        Ok(StatePool { states: DeviceBuffer::zeroed(device, states * state_bytes)?, state_bytes })
+    }
+
+    pub(super) fn recur(
+        &self,
+        work: &StagedDelta,
+        DeltaWeights { convolution, decay, norm }: &DeltaWeights<CudaBackend>,
+        projected: &Tensor,
+        pool: &StatePool,
+        out: &Tensor,
+    ) -> Result<()> {
+        let shape = &self.shape;
+        assert!(projected.width == shape.input_width() && out.width == shape.output_width());
+        assert!(convolution.width == shape.taps * shape.channels() && norm.weight.width == shape.value_size);
+        assert!(decay.dtype == Dtype::F32 && decay.width == 2 * shape.value_heads);
+        let run = |module: &Module, name, launch, spans| {
+            let arguments = Arguments {
+                projected: projected.address(),
+                pool: pool.states.address,
+                out: out.address(),
+                convolution: convolution.address(),
+                norm: norm.weight.address(),
+                decay: decay.address(),
+                spans,
+                chunks: work.chunks.0,
+                mixed: self.mixed.address(),
+                solved: self.solved.address(),
+                fading: self.fading.address(),
+                epsilon: norm.epsilon,
+            };
+            // SAFETY: every kernel of the delta net takes `Arguments`, and the widths were checked above.
+            unsafe { module.launch(name, launch, &arguments) }
+        };
+        if let (spans, count @ 1..) = work.single {
+            run(&self.token, c"delta_token", Launch::new([shape.value_heads, count, 1], 2 * shape.value_size), spans)?;
+        }
+        let ((spans, count @ 1..), (_, chunks)) = (work.longer, work.chunks) else { return Ok(()) };
+        let by_pieces = |columns: usize| Launch::new([PIECES * chunks, columns.div_ceil(BLOCK_COLUMNS), 1], 128);
+        let DeltaChunks { solve_bytes, scan_warps, scan_bytes } = self.blocks;
+        let scan = Launch::new([out.width / (16 * scan_warps), count, 1], 32 * scan_warps).shared(scan_bytes);
+        run(&self.chunks, c"convolve", by_pieces(shape.channels()), spans)?;
+        run(&self.chunks, c"solve", Launch::new([shape.value_heads, chunks, 1], 128).shared(solve_bytes), spans)?;
+        run(&self.chunks, c"scan", scan, spans)?;
+        run(&self.chunks, c"gate_heads", by_pieces(out.width), spans)
+    }
+}

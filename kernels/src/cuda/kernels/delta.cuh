@@ -1,0 +1,69 @@
+// What the gated delta net's kernels share; `DeltaShape` has the formulas. Compiled for one KEY_HEADS, VALUE_HEADS,
+// KEY_SIZE, VALUE_SIZE and TAPS.
+//
+// A state is each value head's transposed matrix in float32, and then the convolution's ring [TAPS, CHANNELS], in which
+// a token lies at its position modulo TAPS. A warp owns 16 values of a head with all their keys. They are stored in the
+// order of its tensor-core accumulators, so both the chunked and the one-token kernel read them straight into place.
+#pragma once
+#include "warp_product.cuh"
+
+constexpr int SHARING = VALUE_HEADS / KEY_HEADS, KEYS_WIDTH = KEY_HEADS * KEY_SIZE, OUT_STRIDE = VALUE_HEADS * VALUE_SIZE;
+constexpr int CHANNELS = 2 * KEYS_WIDTH + OUT_STRIDE, STRENGTHS = CHANNELS + OUT_STRIDE, STEPS = STRENGTHS + VALUE_HEADS;
+constexpr int IN_STRIDE = (STEPS + VALUE_HEADS + 7) / 8 * 8;
+constexpr u64 MATRIX_BYTES = u64(OUT_STRIDE) * KEY_SIZE * 4, STATE_BYTES = MATRIX_BYTES + TAPS * CHANNELS * 2;
+constexpr float LENGTH_EPSILON = 1e-6f;
+
+// No tokens: padding.
+struct alignas(16) DeltaSpan {
+  int row, tokens, position, state;
+};
+
+struct alignas(8) DeltaChunk {
+  int span, first_token;
+};
+
+struct Arguments {
+  const element* projected;
+  char* pool;
+  element* out;
+  const element *convolution, *norm;
+  const float* decay;
+  const DeltaSpan* spans;
+  const DeltaChunk* chunks;
+  element* mixed;   // [row, CHANNELS], after the convolution
+  element* solved;  // [row, value head, two rows of 64]
+  float* fading;    // [row, value head]: the logarithm of the decay since the chunk began
+  float epsilon;
+};
+
+DEVICE element* ring_row(const Arguments& a, const DeltaSpan& span, int position) {
+  return reinterpret_cast<element*>(a.pool + span.state * STATE_BYTES + MATRIX_BYTES) + position % TAPS * CHANNELS;
+}
+
+DEVICE float log_decay(const Arguments& a, u64 row, int head) {
+  const float step = widen(a.projected[row * IN_STRIDE + STEPS + head]) + a.decay[VALUE_HEADS + head];
+  // Far below where the exponential is zero, and small enough that a chunk's sums keep their precision.
+  return fmaxf(-a.decay[head] * (step > 20.0f ? step : log1pf(__expf(step))), -64.0f);
+}
+
+DEVICE float strength(const Arguments& a, u64 row, int head) { return sigmoid(widen(a.projected[row * IN_STRIDE + STRENGTHS + head])); }
+
+// A lane's value i belongs to the warp's value lane / 4 + 8 * half_of(i), and to key column_of(i).
+struct StatePart {
+  float values[KEY_SIZE / 2];
+  float4* home;
+
+  DEVICE StatePart(const Arguments& a, const DeltaSpan& span, int first_value) {
+    home = reinterpret_cast<float4*>(a.pool + span.state * STATE_BYTES) + first_value * (KEY_SIZE / 4) + threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < KEY_SIZE / 2; i += 4) {
+      const float4 four = span.position ? __ldcs(home + 8 * i) : make_float4(0, 0, 0, 0);
+      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
+  }
+
+  DEVICE void store() const {
+#pragma unroll
+    for (int i = 0; i < KEY_SIZE / 2; i += 4) __stcs(home + 8 * i, make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]));
+  }
+};

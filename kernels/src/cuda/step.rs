@@ -1,0 +1,107 @@
+//! Turns a batch into the arrays that kernels read.
+
+use super::attention::StagedWork;
+use super::attention_work::{AttentionWork, CrossWork, DecodeItem, Division, PromptTile};
+use super::delta::{DeltaWork, StagedDelta};
+use super::memory::Address;
+use super::staging::Writer;
+use crate::{Batch, Capacity, Input, PAGE_TOKENS, PageId, Result};
+
+/// Room for padding items and for the alignment of each array.
+const SLACK_BYTES: usize = 8192;
+/// What a sequence may see in cross-attention, on average over a step.
+const CROSS_PAGES: usize = 16_384;
+
+/// The current batch, as it lies on the device.
+#[derive(Clone, Copy, Default)]
+pub struct Staged {
+    pub rows: usize,
+    /// How many of them are not padding.
+    pub live_rows: Address,
+    pub tokens: Address,
+    pub output_rows: Address,
+    pub attention: StagedWork,
+    pub cross: StagedWork,
+    pub fed: Address,
+    pub delta: StagedDelta,
+}
+
+/// Works out only what the model's kinds of layer need.
+#[derive(Default)]
+pub struct StepPlanner {
+    /// Set by the first attention shape, since all layers share one division of the batch.
+    pub busy_items: Option<usize>,
+    attention: AttentionWork,
+    delta: Option<DeltaWork>,
+}
+
+impl StepPlanner {
+    pub fn expect_cross_attention(&mut self) {
+        self.attention.cross.get_or_insert_default();
+    }
+
+    pub fn expect_recurrence(&mut self) {
+        self.delta.get_or_insert_default();
+    }
+
+    /// The most that [`Self::stage`] writes.
+    pub fn bytes(&self, capacity: &Capacity) -> usize {
+        let division = |pages: usize| {
+            capacity.tokens * (2 * size_of::<u32>() + size_of::<PromptTile>())
+                + capacity.sequences * (size_of::<DecodeItem>() + pages * size_of::<PageId>())
+        };
+        division(capacity.context.div_ceil(PAGE_TOKENS))
+            + capacity.tokens * size_of::<[u32; 4]>()
+            + self.attention.cross.as_ref().map_or(0, |_| division(CROSS_PAGES))
+            + DeltaWork::bytes(capacity)
+            + SLACK_BYTES
+    }
+
+    /// A graph's size fixes the length of every array before the pages, and so every address that it uses.
+    pub fn stage(&mut self, batch: &Batch<'_>, writer: &mut Writer<'_>) -> Result<Staged> {
+        let mut tokens = Vec::new();
+        for span in &batch.spans {
+            match span.input {
+                Input::Tokens(known) => tokens.extend_from_slice(known),
+                Input::LastChosen(slot) => tokens.push(!slot.0),
+            }
+        }
+        let mut output_rows: Vec<u32> = batch.outputs.iter().map(|output| output.row as u32).collect();
+        let live_rows = tokens.len() as u32;
+        if let Some(size) = batch.graph_size {
+            assert!(tokens.len() == batch.spans.len() && tokens.len() <= size);
+            tokens.resize(size, 0);
+            output_rows.resize(size, 0);
+        }
+        self.attention.plan(batch, self.busy_items.unwrap_or(1));
+        let mut staged = Staged {
+            rows: tokens.len(),
+            live_rows: writer.array(&[live_rows])?,
+            tokens: writer.array(&tokens)?,
+            output_rows: writer.array(&output_rows)?,
+            attention: stage_division(&self.attention.causal, writer)?,
+            ..Staged::default()
+        };
+        staged.attention.places = writer.array(&self.attention.places)?;
+        if let Some(CrossWork { division, windows, fed }) = &self.attention.cross {
+            staged.cross = StagedWork { windows: writer.array(windows)?, ..stage_division(division, writer)? };
+            staged.fed = writer.array(fed)?;
+        }
+        if let Some(delta) = &mut self.delta {
+            staged.delta = delta.stage(batch, writer)?;
+        }
+        staged.attention.pages = writer.array(&self.attention.pages)?;
+        staged.cross.pages = staged.attention.pages;
+        Ok(staged)
+    }
+}
+
+fn stage_division(Division { items, tiles, .. }: &Division, writer: &mut Writer<'_>) -> Result<StagedWork> {
+    Ok(StagedWork {
+        items: writer.array(items)?,
+        item_count: items.len(),
+        tiles: writer.array(tiles)?,
+        tile_count: tiles.len(),
+        ..StagedWork::default()
+    })
+}

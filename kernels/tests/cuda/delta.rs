@@ -1,0 +1,62 @@
+use flotilla_kernels::{Batch, DeltaShape, DeltaWeights, Dtype, Input, Inspect, Norm, Span, StateId};
+
+use crate::sequences::{SEQUENCES, grow};
+use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, norm, random};
+
+/// Each step's output, and then that of one more token on a copy of a state, and of a new sequence in a used one.
+fn recur<B: Inspect>(backend: &mut B, shape: DeltaShape) -> Vec<Vec<f32>> {
+    let delta = backend.delta(shape).unwrap();
+    // From heads that forget within a token to heads that remember hundreds.
+    let rates = (0..shape.value_heads).map(|head| [0.003, 0.1, 9.0][head % 3]);
+    let decay: Vec<f32> = rates.chain(random(5, shape.value_heads, 1.0)).collect();
+    let weights = DeltaWeights {
+        convolution: backend.vector(&random(6, shape.taps * shape.channels(), 0.5)).unwrap(),
+        decay: backend.exact_vector(&decay).unwrap(),
+        norm: Norm { epsilon: 0.01, ..norm(backend, 7, shape.value_size) },
+    };
+    let mut pool = backend.state_pool(&delta, SEQUENCES + 1).unwrap();
+    let widths = [shape.input_width(), shape.output_width()];
+    let inputs = |step, positions: &[usize]| vec![random(step, positions.len() * widths[0], 1.0)];
+    let mut outputs = grow(backend, widths, inputs, |backend, [projected, out]| {
+        backend.recur(&delta, &weights, projected, &mut pool, out)
+    });
+
+    let [mut projected, mut out] = widths.map(|width| backend.activations(width).unwrap());
+    backend.write_activations(&mut projected, &random(99, 7 * widths[0], 1.0)).unwrap();
+    let span = |tokens, position, state| Span {
+        state: StateId(state),
+        ..Span::new(Input::Tokens(tokens), position, &ANY_PAGES)
+    };
+    let spans = vec![span(&[0], 199, SEQUENCES as u32), span(&[0], 0, 0), span(&[0; 5], 0, 1)];
+    backend.begin(&Batch { spans, ..Batch::default() }).unwrap();
+    backend.copy_state(&mut pool, StateId(4), StateId(SEQUENCES as u32)).unwrap();
+    backend.recur(&delta, &weights, &mut projected, &mut pool, &mut out).unwrap();
+    finish(backend);
+    outputs.push(backend.read_activations(&out, 7).unwrap());
+    outputs
+}
+
+fn check([key_heads, value_heads, key_size, value_size, taps]: [usize; 5], dtype: Dtype) {
+    let shape = DeltaShape { key_heads, value_heads, key_size, value_size, taps };
+    let expected = recur(&mut cpu(CAPACITY), shape);
+    for hopper_paths in [true, false] {
+        let actual = recur(&mut cuda(dtype, CAPACITY, hopper_paths), shape);
+        for (step, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+            let case = format!("step {step}, {shape:?}, {dtype:?}, Hopper's paths {hopper_paths}");
+            assert_close(actual, expected, shape.output_width(), dtype, &case);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_delta_net_matches_the_cpu() {
+    check([4, 8, 128, 128, 4], Dtype::Bf16);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn unusual_delta_nets_match_the_cpu() {
+    check([3, 9, 32, 64, 3], Dtype::F16);
+    check([15, 15, 64, 16, 4], Dtype::Bf16);
+}
