@@ -33,6 +33,11 @@ for_fixtures!([] tp4_ep2: check_answers("--tp 4 --ep 2", 4); llama4_text "llama4
 // Ranks outnumber the KV heads, under norms across heads and under a pattern for each head.
 for_fixtures!([] shared_heads_tp3: check_answers("--tp 3", 3); olmo2 "olmo2" phi3small "phi3small");
 for_fixtures!([] shared_heads_tp4: check_answers("--tp 4", 4); olmo2 "olmo2" olmoe "olmoe");
+// The delta nets' four key heads split unevenly and evenly. Three of four stages have no pages, and one has no states.
+for_fixtures!([] hybrid_tp3: check_answers("--tp 3", 3); qwen3_5_text "qwen3_5_text");
+for_fixtures!([] hybrid_tp4: check_answers("--tp 4", 4); qwen3_5_text "qwen3_5_text" qwen3_5_moe_text "qwen3_5_moe_text");
+for_fixtures!([] hybrid_pp4: check_answers("--pp 4", 4); qwen3_5_text "qwen3_5_text" qwen3_5_moe_text "qwen3_5_moe_text");
+for_fixtures!([] hybrid_in_small_chunks: check_small_pool(""); qwen3_5_text "qwen3_5_text" qwen3_5_moe_text "qwen3_5_moe_text");
 // These read their caches in ways of their own.
 for_fixtures!([] every_schedule: check_layout("", 1);
     deepseek_v3 "deepseek_v3" llama4_text "llama4_text" phi3small "phi3small");
@@ -57,7 +62,11 @@ async fn check_layout(fixture: &str, layout: &str, workers: usize) {
     in_a_crowd(&server, &cases, "in a crowd").await;
     server.await_idle().await;
     drop(server);
+    check_small_pool(fixture, layout).await;
+}
 
+async fn check_small_pool(fixture: &str, layout: &str) {
+    let cases = Reference::of(fixture).cases;
     // The pool holds the longest case and little else.
     let longest = cases.iter().map(|case| case.prompt_ids.len() + case.greedy.len()).max().unwrap();
     let pages = longest.div_ceil(PAGE_TOKENS) + 2;
@@ -90,7 +99,7 @@ async fn from_the_prefix_cache(server: &Server, cases: &[Case]) {
 }
 
 /// All cases at once, whole and streamed, with their prompts scored, beside a request that samples.
-async fn in_a_crowd(server: &Server, cases: &[Case], how: &str) {
+pub async fn in_a_crowd(server: &Server, cases: &[Case], how: &str) {
     let recorded = join_all(cases.iter().map(async |case| {
         let (scored, streamed) = (json!({"prompt_logprobs": 1}), json!({"stream": true, "cache_salt": how}));
         let requests = match case.messages {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flotilla_tests::{Checkpoint, Reference, Server, Tensor, assert_names, serve};
+use flotilla_tests::{Checkpoint, Reference, Server, TOLERANCE, Tensor, assert_names, serve};
 use serde_json::json;
 
 const CONFIG: &str = "config.json";
@@ -57,17 +57,6 @@ async fn a_missing_expert_is_named_even_if_another_rank_would_hold_it() {
 }
 
 #[tokio::test]
-async fn llama_4_with_a_vision_tower_serves_text() {
-    let server = Server::of("llama4", "--ep 2").await;
-    for name in ["tokens_7", "tokens_200"] {
-        let case = Reference::of("llama4").case(name);
-        case.check(&server.choice(case.completion(json!({}))).await, "beside a tower");
-    }
-    let case = Reference::of("llama4").case("chat");
-    case.check(&server.choice(case.chat(json!({}))).await, "beside a tower");
-}
-
-#[tokio::test]
 async fn the_class_tells_the_family_where_the_model_type_is_missing() {
     let checkpoint = Checkpoint::of("minicpm");
     checkpoint.take(CONFIG, "model_type");
@@ -100,4 +89,38 @@ async fn minicpm_with_experts_and_no_scaling_is_mixtral() {
     checkpoint
         .set(CONFIG, json!({"model_type": "minicpm", "num_experts": experts, "scale_depth": 2, "dim_model_base": 64}));
     Server::start(&checkpoint, "").await.assert_answers_of("mixtral").await;
+}
+
+/// No fixture has so few of them, so one worker is the reference.
+#[tokio::test]
+async fn a_delta_nets_key_heads_are_copied_where_ranks_outnumber_them() {
+    let checkpoint = Checkpoint::of("qwen3_5_text");
+    // The same tensors, read as heads of twice the size.
+    checkpoint.set(CONFIG, json!({"linear_num_key_heads": 2, "linear_key_head_dim": 64}));
+    let request = Reference::of("qwen3_5_text").case("tokens_70").completion(json!({}));
+    let alone = Server::start(&checkpoint, "").await.choice(request.clone()).await;
+    let split = Server::start(&checkpoint, "--tp 3").await.choice(request).await;
+    assert_eq!(split.ids, alone.ids);
+    for (split, alone) in split.logprobs.iter().zip(&alone.logprobs) {
+        assert!((split.logprob - alone.logprob).abs() < TOLERANCE, "{} and {}", split.logprob, alone.logprob);
+    }
+}
+
+#[tokio::test]
+async fn qwen3_5s_text_model_may_keep_the_names_that_it_had_beside_a_tower() {
+    let checkpoint = Checkpoint::of("qwen3_5_text");
+    checkpoint.edit_tensors(|tensors| {
+        let renamed = std::mem::take(tensors).into_iter();
+        tensors.extend(renamed.map(|(name, tensor)| (name.replace("model.", "model.language_model."), tensor)));
+        tensors.insert("mtp.fc.weight".into(), tensors["lm_head.weight"].clone());
+    });
+    Server::start(&checkpoint, "").await.assert_answers_of("qwen3_5_text").await;
+}
+
+#[tokio::test]
+async fn dummy_weights_keep_a_delta_net_finite() {
+    let server = Server::of("qwen3_5_moe_text", "--load-format dummy").await;
+    let choice = server.choice(Reference::of("qwen3_5_moe_text").case("tokens_200").completion(json!({}))).await;
+    assert!(!choice.logprobs.is_empty());
+    assert!(choice.logprobs.iter().all(|scored| (-20.0..0.0).contains(&scored.logprob)));
 }

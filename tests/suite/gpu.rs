@@ -9,6 +9,8 @@ use flotilla_tests::{Choice, GRANITE, Reference, SMOLLM2, Server};
 use futures::future::join_all;
 use serde_json::json;
 
+use crate::{embeddings, structured};
+
 for_each_fixture!(#[ignore = "needs a GPU"] one_worker: check_layout(1, ""));
 for_each_fixture!(#[ignore = "needs a GPU"] float16: check_layout(1, "--dtype float16"));
 for_each_fixture!(#[ignore = "needs a GPU"] chunked_and_cached: check_chunked_and_cached());
@@ -24,7 +26,23 @@ for_fixtures!([#[ignore = "needs a GPU"]] split_tp2: check_layout(2, "--tp 2"); 
 for_fixtures!([#[ignore = "needs a GPU"]] split_ep2: check_layout(2, "--ep 2"); deepseek_v3 "deepseek_v3" qwen2_moe "qwen2_moe");
 for_fixtures!([#[ignore = "needs a GPU"]] split_dp_attention: check_layout(2, "--ep 2 --dp-attention"); deepseek_v3 "deepseek_v3" qwen2_moe "qwen2_moe");
 for_fixtures!([#[ignore = "needs a GPU"]] split_dp_attention_tp2: check_layout(4, "--ep 4 --tp 2 --dp-attention"); deepseek_v3 "deepseek_v3");
+for_fixtures!([#[ignore = "needs a GPU"]] hybrid_in_chunks: check_layout(1, "--max-num-batched-tokens 16"); qwen3_5_text "qwen3_5_text");
+for_fixtures!([#[ignore = "needs a GPU"]] hybrid_float16: check_layout(1, "--dtype float16"); qwen3_5_text "qwen3_5_text");
+for_fixtures!([#[ignore = "needs a GPU"]] hybrid_pp2: check_layout(2, "--pp 2"); qwen3_5_text "qwen3_5_text");
+for_fixtures!([#[ignore = "needs a GPU"]] hybrid_tp4: check_layout(4, "--tp 4"); qwen3_5_text "qwen3_5_text");
+for_fixtures!([#[ignore = "needs a GPU"]] hybrid_ep2: check_layout(2, "--ep 2"); qwen3_5_moe_text "qwen3_5_moe_text");
 for_fixtures!([#[ignore = "needs a GPU"]] split_ep2_pp2: check_layout(4, "--ep 2 --pp 2"); qwen3_moe "qwen3_moe");
+
+for_each_vision_fixture!(#[ignore = "needs a GPU"] vision_one_worker: check_layout(1, ""));
+for_each_vision_twin!(#[ignore = "needs a GPU"] vision_twins: check_layout(1, ""));
+for_each_vision_fixture!(#[ignore = "needs a GPU"] vision_tp2: check_layout(2, "--tp 2"));
+for_fixtures!([#[ignore = "needs a GPU"]] vision_in_chunks: check_layout(1, "--max-num-batched-tokens 16"); qwen3_vl "qwen3_vl" mllama "mllama");
+for_fixtures!([#[ignore = "needs a GPU"]] vision_float16: check_layout(1, "--dtype float16"); qwen2_5_vl "qwen2_5_vl" mllama "mllama");
+for_fixtures!([#[ignore = "needs a GPU"]] vision_pp2: check_layout(2, "--pp 2"); qwen3_vl "qwen3_vl" mllama "mllama");
+for_fixtures!([#[ignore = "needs a GPU"]] vision_tp4: check_layout(4, "--tp 4"); dots_ocr "dots_ocr");
+for_fixtures!([#[ignore = "needs a GPU"]] vision_whole_tower: check_layout(2, "--tp 2 --tower whole"); qwen3_vl "qwen3_vl");
+for_fixtures!([#[ignore = "needs a GPU"]] vision_encoders: check_layout(2, "--encoders 1"); qwen3_vl "qwen3_vl" mllama "mllama");
+for_fixtures!([#[ignore = "needs a GPU"]] vision_ep2: check_layout(2, "--ep 2"); llama4 "llama4");
 
 /// Flags that put `ranks` workers on one device, small enough to share it with other tests.
 ///
@@ -59,7 +77,10 @@ async fn check_chunked_and_cached(fixture: &str) {
 async fn check_bf16_rule(server: &Server, reference: &Reference, how: &str) -> Vec<Choice> {
     let choices =
         join_all(reference.cases.iter().map(|case| {
-            server.choice(case.completion(json!({"forced_token_ids": case.greedy_ids(), "logprobs": 20})))
+            server.choice(match case.media {
+                Some(_) => case.chat(json!({"forced_token_ids": case.greedy_ids(), "top_logprobs": 20})),
+                None => case.completion(json!({"forced_token_ids": case.greedy_ids(), "logprobs": 20})),
+            })
         }))
         .await;
 
@@ -107,6 +128,24 @@ async fn check_real_model(name: &str) {
     let reference = Reference::of(name);
     let server = Server::launch(&mut reference.serve_from_hub(&flags(1, ""))).await;
     check_bf16_rule(&server, &reference, "").await;
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn grammars_and_embeddings() {
+    let (case, expected) = embeddings::recorded("llama");
+    for (ranks, layout) in [(1, ""), (1, "--max-num-batched-tokens 4"), (2, "--tp 2"), (2, "--pp 2")] {
+        let (server, reference) = (Server::of("llama", &flags(ranks, layout)).await, Reference::of("llama"));
+        let embedded = embeddings::embed(&server, json!({"input": [[9], case.prompt_ids]}));
+        let (vectors, ..) = tokio::join!(
+            embedded,
+            structured::assert_every_field_constrains(&server),
+            check_bf16_rule(&server, &reference, layout)
+        );
+        let cosine: f64 = vectors[1].iter().zip(&expected).map(|(found, expected)| found * expected).sum();
+        println!("{layout}: the embedding's cosine with the recorded one is {cosine:.5}");
+        assert!(cosine > 0.999);
+    }
 }
 
 /// Kills each rank in turn in the middle of a stream, with CUDA graphs on.

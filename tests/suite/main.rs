@@ -30,7 +30,7 @@ macro_rules! for_each_dense_fixture {
     ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
         for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
             minicpm "minicpm" minicpm3 "minicpm3" minicpm3_published "minicpm3.published"
-            olmo "olmo" olmo2 "olmo2" phi3small "phi3small" qwen "qwen");
+            olmo "olmo" olmo2 "olmo2" phi3small "phi3small" qwen "qwen" qwen3_5_text "qwen3_5_text");
     };
 }
 
@@ -41,7 +41,24 @@ macro_rules! for_each_expert_fixture {
             deepseek_v3 "deepseek_v3" deepseek_v3_published "deepseek_v3.published"
             dots1 "dots1" ernie4_5_moe "ernie4_5_moe" granitemoe "granitemoe" llama4_text "llama4_text"
             mixtral "mixtral" olmoe "olmoe" qwen2_moe "qwen2_moe"
-            qwen3_moe "qwen3_moe" qwen3_moe_published "qwen3_moe.published");
+            qwen3_moe "qwen3_moe" qwen3_moe_published "qwen3_moe.published" qwen3_5_moe_text "qwen3_5_moe_text");
+    };
+}
+
+/// One for each vision-language family.
+macro_rules! for_each_vision_fixture {
+    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+        for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
+            qwen2_vl "qwen2_vl" qwen2_5_vl "qwen2_5_vl" qwen3_vl "qwen3_vl" qwen3_5 "qwen3_5" qwen3_5_moe "qwen3_5_moe"
+            dots_ocr "dots_ocr" dots_vlm "dots_vlm" mllama "mllama" llama4 "llama4");
+    };
+}
+
+macro_rules! for_each_vision_twin {
+    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+        for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
+            qwen2_vl "qwen2_vl.published" qwen2_5_vl "qwen2_5_vl.published" qwen2_5_vl_prefixed "qwen2_5_vl.prefixed"
+            qwen3_vl "qwen3_vl.published" qwen3_5_moe "qwen3_5_moe.published");
     };
 }
 
@@ -53,15 +70,21 @@ mod checkpoints;
 mod clients;
 mod cluster;
 mod commands;
+mod embeddings;
 mod failure;
 mod families;
 mod gpu;
 mod grpc;
+mod limits;
+mod priority;
+mod recurrent;
 mod routing;
 mod sampling;
 mod security;
 mod start_up;
+mod structured;
 mod telemetry;
 mod templates;
 mod text;
 mod tokenizers;
+mod vision;

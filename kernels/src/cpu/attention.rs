@@ -11,7 +11,11 @@ use super::panel::Panel;
 use super::rope::Rope;
 use super::simd::LANES;
 use super::step::SpanRows;
-use crate::{AttentionShape, Error, LatentShape, Norm, PAGE_TOKENS, PageId, Reach, Result, Sharpening};
+use crate::packed::nearest_fp8;
+use crate::{
+    AttentionShape, CacheFormat, CacheScales, Codes, Error, LatentShape, Norm, PAGE_TOKENS, PageId, Reach, Result,
+    Sharpening,
+};
 
 const _: () = assert!(PAGE_TOKENS == LANES);
 
@@ -55,6 +59,7 @@ pub struct KvPool {
     pub(super) pages: usize,
     pub(super) page_vectors: usize,
     pub(super) vectors: Buffer<[f32; LANES]>,
+    pub(super) scales: CacheScales,
 }
 
 #[inline(always)]
@@ -65,7 +70,7 @@ pub fn head_vectors(head_size: usize) -> usize {
 impl KvPool {
     pub(super) fn new(attention: &Attention, pages: usize) -> Result<Self> {
         let page_vectors = attention.page_vectors();
-        Ok(Self { pages, page_vectors, vectors: Buffer::zeroed(pages, page_vectors)? })
+        Ok(Self { pages, page_vectors, vectors: Buffer::zeroed(pages, page_vectors)?, scales: CacheScales::ONE })
     }
 
     pub(super) fn page(&self, page: PageId) -> &Panel<f32> {
@@ -91,19 +96,25 @@ impl KvPool {
     pub(super) fn store(&mut self, shape: &AttentionShape, pages: &[PageId], position: usize, row: &[f32]) {
         let (head_size, token) = (shape.head_size, position % PAGE_TOKENS);
         let (keys, values) = row.split_at(shape.kv_heads * head_size);
+        // The CPU rounds as a GPU does, and keeps the result in float32.
+        let (scales, cached) = (self.scales, |element: f32, scale: f32| match shape.cache {
+            CacheFormat::Wide => element,
+            CacheFormat::Fp8 => Codes::Fp8.level(nearest_fp8(element * scale.recip())) * scale,
+        });
         let heads = self.page_mut(pages[position / PAGE_TOKENS]).chunks_mut(head_vectors(head_size));
         for (head, (key, value)) in heads.zip(keys.chunks(head_size).zip(values.chunks(head_size))) {
             let (keys, values) = head.split_at_mut(head_size);
-            keys.iter_mut().zip(key).for_each(|(vector, &element)| vector[token] = element);
+            keys.iter_mut().zip(key).for_each(|(vector, &element)| vector[token] = cached(element, scales.key));
             for (panel, elements) in value.chunks(LANES).enumerate() {
-                values[panel * PAGE_TOKENS + token][..elements.len()].copy_from_slice(elements);
+                let lanes = values[panel * PAGE_TOKENS + token].iter_mut().zip(elements);
+                lanes.for_each(|(lane, &element)| *lane = cached(element, scales.value));
             }
         }
     }
 }
 
 pub fn check(shape: &AttentionShape) -> Result<()> {
-    let AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening, rope_size, gated } = *shape;
+    let AttentionShape { query_heads, kv_heads, head_size, scale, reach, sharpening, rope_size, gated, .. } = *shape;
     let heads_fit = query_heads > 0 && query_heads.is_multiple_of(kv_heads) && head_size > 0;
     let rope_fits = rope_size <= head_size && rope_size.is_multiple_of(2);
     let sees_itself = match reach {

@@ -24,9 +24,10 @@ use super::simd::InstructionSet;
 use super::step::{SpanRows, Step};
 use super::team::Team;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, DeltaShape, DeltaWeights, Error, Exchange, ExchangeTime, Expansion,
-    ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory,
-    Norm, Overlay, Residual, Result, RopeShape, Sampled, Slot, StateId, StepTicket, Update, WeightBlock, WideNorm,
+    AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Error, Exchange, ExchangeTime,
+    Expansion, ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear,
+    Memory, Norm, Overlay, Residual, Result, RopeShape, RowOrder, Sampled, Slot, StateId, StepTicket, Update,
+    WeightBlock, WideNorm,
 };
 
 pub struct CpuBackend {
@@ -38,6 +39,7 @@ pub struct CpuBackend {
     step: Step,
     /// Holds a product until it joins the hidden state.
     update: Option<Rows>,
+    drafts: usize,
     steps_finished: u64,
     unpolled: VecDeque<(StepTicket, Vec<Sampled>)>,
     exchange_time: ExchangeTime,
@@ -53,6 +55,7 @@ impl CpuBackend {
             sampler: Sampler::new(capacity.sequences),
             step: Step::default(),
             update: None,
+            drafts: 0,
             steps_finished: 0,
             unpolled: VecDeque::new(),
             exchange_time: ExchangeTime::default(),
@@ -126,6 +129,10 @@ impl Backend for CpuBackend {
         Ok(None)
     }
 
+    fn expect_drafts(&mut self, drafts: usize) {
+        self.drafts = drafts;
+    }
+
     fn matrix(&mut self, columns: usize, blocks: &[WeightBlock<'_>]) -> Result<Matrix> {
         Matrix::new(&mut self.team, self.options.matrix_dtype, columns, blocks)
     }
@@ -170,16 +177,20 @@ impl Backend for CpuBackend {
         KvPool::new(attention, pages)
     }
 
+    fn scale_cache(&mut self, pool: &mut KvPool, scales: CacheScales) {
+        pool.scales = scales;
+    }
+
     fn delta(&mut self, shape: DeltaShape) -> Result<DeltaShape> {
         delta::check(&shape).map(|()| shape)
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
-        delta::state_values(shape) * size_of::<f32>()
+        delta::state_values(shape, self.drafts) * size_of::<f32>()
     }
 
     fn state_pool(&mut self, shape: &DeltaShape, states: usize) -> Result<StatePool> {
-        StatePool::new(shape, states)
+        StatePool::new(shape, states, self.drafts)
     }
 
     fn copy_state(&mut self, pool: &mut StatePool, from: StateId, to: StateId) -> Result<()> {
@@ -223,6 +234,11 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn add_counts(&mut self, slot: Slot, generated: &[u32]) -> Result<()> {
+        self.sampler.add_counts(slot, generated);
+        Ok(())
+    }
+
     fn begin(&mut self, batch: &Batch<'_>) -> Result<()> {
         self.step = Step::new(batch, self.capacity, &self.sampler)?;
         Ok(())
@@ -248,6 +264,26 @@ impl Backend for CpuBackend {
 
     fn normalise(&mut self, hidden: &Rows, norm: &Norm<Self>, out: &mut Rows) -> Result<()> {
         (0..self.step.rows()).for_each(|row| normalise_into(hidden.row(row), norm, out.row_mut(row)));
+        Ok(())
+    }
+
+    fn copy_rows(
+        &mut self,
+        from: &Rows,
+        order: RowOrder,
+        norm: Option<&Norm<Self>>,
+        out: &mut Rows,
+        first_column: usize,
+    ) -> Result<()> {
+        for row in 0..self.step.rows() {
+            let source = match order {
+                RowOrder::Same => row,
+                RowOrder::Sources => self.step.drafting.sources.get(row).copied().unwrap_or(0),
+            };
+            let copy = &mut out.row_mut(row)[first_column..][..from.width];
+            copy.copy_from_slice(from.row(source));
+            norm.inspect(|norm| normalise(copy, norm));
+        }
         Ok(())
     }
 
@@ -362,8 +398,10 @@ impl Backend for CpuBackend {
         out: &mut Rows,
     ) -> Result<()> {
         self.check_interrupt()?;
-        let mut recurrence = Recurrence { shape, weights, projected, pool, out };
-        self.step.spans.iter().try_for_each(|span| recurrence.run(&mut self.team, self.instructions, span))
+        let drafts = if self.step.drafting.short_spans { self.drafts } else { 0 };
+        let mut recurrence =
+            Recurrence { shape, weights, team: &mut self.team, instructions: self.instructions, drafts };
+        self.step.spans.iter().try_for_each(|span| recurrence.run(span, projected, pool, out))
     }
 
     fn run_experts(

@@ -1,7 +1,10 @@
 //! The gated delta net, one token after another, so that a result does not depend on how a prompt is cut.
 //!
 //! A state holds each value head's `[key, value]` matrix, and then the channels of the tokens that the convolution
-//! still sees, the oldest first. The multipliers bound it while a head's matrix stays in the cache.
+//! still sees, the oldest first. Draft tokens are kept beside it, and run again once the next span shows how many were
+//! accepted. The multipliers bound it while a head's matrix stays in the cache.
+
+use std::ops::Range;
 
 use super::CpuBackend;
 use super::buffer::{Rows, SharedRows};
@@ -27,13 +30,18 @@ pub fn check(shape: &DeltaShape) -> Result<()> {
     Ok(())
 }
 
-pub fn state_values(shape: &DeltaShape) -> usize {
+fn settled_values(shape: &DeltaShape) -> usize {
     shape.key_size * shape.output_width() + (shape.taps - 1) * shape.channels()
 }
 
+/// The settled state, the position of the first draft and how many there are, and their projected rows.
+pub fn state_values(shape: &DeltaShape, drafts: usize) -> usize {
+    settled_values(shape) + 2 + drafts * shape.input_width()
+}
+
 impl StatePool {
-    pub(super) fn new(shape: &DeltaShape, states: usize) -> Result<Self> {
-        Ok(Self { states: Rows::new(states, state_values(shape))? })
+    pub(super) fn new(shape: &DeltaShape, states: usize, drafts: usize) -> Result<Self> {
+        Ok(Self { states: Rows::new(states, state_values(shape, drafts))? })
     }
 
     pub(super) fn copy(&mut self, from: StateId, to: StateId) -> Result<()> {
@@ -53,29 +61,54 @@ impl StatePool {
 pub struct Recurrence<'a> {
     pub shape: &'a DeltaShape,
     pub weights: &'a DeltaWeights<CpuBackend>,
-    pub projected: &'a mut Rows,
-    pub pool: &'a mut StatePool,
-    pub out: &'a mut Rows,
+    pub team: &'a mut Team,
+    pub instructions: InstructionSet,
+    /// A span of up to one token more than this holds drafts.
+    pub drafts: usize,
 }
 
 impl Recurrence<'_> {
-    pub fn run(&mut self, team: &mut Team, instructions: InstructionSet, span: &SpanRows) -> Result<()> {
-        let (shape, weights, row) = (self.shape, self.weights, self.pool.row(span.state)?);
-        let state = self.pool.states.row_mut(row);
+    pub fn run(&mut self, span: &SpanRows, projected: &mut Rows, pool: &mut StatePool, out: &mut Rows) -> Result<()> {
+        let (row, width) = (pool.row(span.state)?, self.shape.input_width());
+        let (state, rest) = pool.states.row_mut(row).split_at_mut(settled_values(self.shape));
+        let (header, drafted) = rest.split_at_mut(2);
+        let header: &mut [u32] = bytemuck::cast_slice_mut(header);
+        let accepted = span.position.saturating_sub(header[0] as usize).min(header[1] as usize);
         if span.position == 0 {
             state.fill(0.0);
+        } else if accepted > 0 {
+            let mut rows = Rows::new(accepted, width)?;
+            rows.first_mut(accepted).copy_from_slice(&drafted[..accepted * width]);
+            self.advance(state, 0..accepted, &mut rows, &mut Rows::new(accepted, out.width)?);
         }
+
+        let Range { start, end } = span.rows;
+        let certain = if end - start <= 1 + self.drafts { start + 1 } else { end };
+        header.copy_from_slice(&[span.position as u32 + 1, (end - certain) as u32]);
+        drafted[..(end - certain) * width].copy_from_slice(projected.range(&(certain..end)));
+        self.advance(state, start..certain, projected, out);
+        if certain < end {
+            self.advance(&mut state.to_vec(), certain..end, projected, out);
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, state: &mut [f32], rows: Range<usize>, projected: &mut Rows, out: &mut Rows) {
+        let Self { shape, weights, instructions, .. } = *self;
         let (matrices, earlier) = state.split_at_mut(shape.key_size * shape.output_width());
-        for row in span.rows.clone() {
-            let channels = &mut self.projected.row_mut(row)[..shape.channels()];
+        for row in rows.clone() {
+            let channels = &mut projected.row_mut(row)[..shape.channels()];
             instructions.run(Convolution { shape, weights: &weights.convolution, earlier, channels });
         }
-        let (projected, out) = (&*self.projected, &SharedRows::new(self.out));
-        let work = 3 * span.rows.len() * matrices.len();
-        team.for_each(work, matrices.chunks_mut(shape.key_size * shape.value_size).enumerate(), |(head, matrix)| {
-            instructions.run(Head { shape, weights, span, head, matrix, projected, out });
-        });
-        Ok(())
+        let (projected, out) = (&*projected, &SharedRows::new(out));
+        let work = 3 * rows.len() * matrices.len();
+        self.team.for_each(
+            work,
+            matrices.chunks_mut(shape.key_size * shape.value_size).enumerate(),
+            |(head, matrix)| {
+                instructions.run(Head { shape, weights, rows: rows.clone(), head, matrix, projected, out });
+            },
+        );
     }
 }
 
@@ -116,7 +149,7 @@ impl Kernel for Convolution<'_> {
 struct Head<'a> {
     shape: &'a DeltaShape,
     weights: &'a DeltaWeights<CpuBackend>,
-    span: &'a SpanRows,
+    rows: Range<usize>,
     head: usize,
     matrix: &'a mut [f32],
     projected: &'a Rows,
@@ -131,13 +164,13 @@ impl Kernel for Head<'_> {
     #[allow(unsafe_code)]
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Self { shape, weights, span, head, matrix, projected, out } = self;
+        let Self { shape, weights, rows, head, matrix, projected, out } = self;
         let DeltaShape { key_heads, value_heads, key_size, value_size, .. } = *shape;
         let (keys, columns) = (key_heads * key_size, head * value_size..(head + 1) * value_size);
         let first_key = head / (value_heads / key_heads) * key_size;
         let (rate, step_bias) = (weights.decay[head], weights.decay[value_heads + head]);
         let mut change = vec![0.0; value_size];
-        for row in span.rows.clone() {
+        for row in rows {
             let (channels, rest) = projected.row(row).split_at(shape.channels());
             let (gates, scalars) = rest.split_at(shape.output_width());
             let (query, key) = (&channels[first_key..][..key_size], &channels[keys + first_key..][..key_size]);

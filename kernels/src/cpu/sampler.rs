@@ -1,5 +1,6 @@
 //! Chooses tokens from logits, as [`Choice`] defines it.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::elementwise::{exp, exponentiate, maximum};
@@ -13,6 +14,7 @@ pub struct Request {
     method: Method,
     slot: Option<Slot>,
     logprobs: Option<usize>,
+    tentative: Option<Vec<u32>>,
 }
 
 enum Method {
@@ -39,6 +41,12 @@ struct History {
     counts: HashMap<u32, u32>,
 }
 
+impl History {
+    fn count(&mut self, generated: &[u32]) {
+        generated.iter().for_each(|&token| *self.counts.entry(token).or_default() += 1);
+    }
+}
+
 pub struct Sampler {
     slots: Vec<History>,
 }
@@ -53,17 +61,23 @@ impl Sampler {
     }
 
     pub fn reset_counts(&mut self, slot: Slot, prompt: &[u32], generated: &[u32]) {
-        let counts = &mut self.slots[slot.0 as usize].counts;
-        *counts = prompt.iter().map(|&token| (token, 0)).collect();
-        generated.iter().for_each(|&token| *counts.entry(token).or_default() += 1);
+        self.slots[slot.0 as usize].counts = prompt.iter().map(|&token| (token, 0)).collect();
+        self.add_counts(slot, generated);
+    }
+
+    pub fn add_counts(&mut self, slot: Slot, generated: &[u32]) {
+        self.slots[slot.0 as usize].count(generated);
     }
 
     pub fn choose(&self, request: &Request, logits: &[f32]) -> Sampled {
         let token = match &request.method {
             Method::Forced(token) => *token,
             Method::Draw(draw) => {
-                let history = request.slot.map(|slot| &self.slots[slot.0 as usize]);
-                draw.winner(&draw.scores(logits, history))
+                let mut history = request.slot.map(|slot| Cow::Borrowed(&self.slots[slot.0 as usize]));
+                if let (Some(history), Some(uncounted), Some(_)) = (&mut history, &request.tentative, draw.penalties) {
+                    history.to_mut().count(uncounted);
+                }
+                draw.winner(&draw.scores(logits, history.as_deref()))
             }
         };
         match request.logprobs {
@@ -73,10 +87,10 @@ impl Sampler {
     }
 
     pub fn record(&mut self, request: &Request, token: u32) {
-        if let Some(slot) = request.slot {
+        if let Some(slot) = request.slot.filter(|_| request.tentative.is_none()) {
             let history = &mut self.slots[slot.0 as usize];
             history.last_chosen = token;
-            *history.counts.entry(token).or_default() += 1;
+            history.count(&[token]);
         }
     }
 }
@@ -99,7 +113,7 @@ impl Request {
                 })
             }
         };
-        Self { method, slot: output.slot, logprobs: output.logprobs }
+        Self { method, slot: output.slot, logprobs: output.logprobs, tentative: output.tentative.map(<[u32]>::to_vec) }
     }
 
     pub fn allow(&mut self, mask: &[u32]) {

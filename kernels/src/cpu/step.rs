@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::sampler::{Request, Sampler};
 use crate::{
-    Batch, Capacity, Cross, Error, Input, PAGE_TOKENS, PageId, Result, RopePositions, Sampled, Sight, StateId,
+    Batch, Capacity, Cross, Drafting, Error, Input, PAGE_TOKENS, PageId, Result, RopePositions, Sampled, Sight, StateId,
 };
 
 #[derive(Default)]
@@ -16,6 +16,7 @@ pub struct Step {
     pub output_rows: Vec<usize>,
     pub requests: Vec<Request>,
     pub results: Vec<Sampled>,
+    pub drafting: Drafting,
 }
 
 pub struct SpanRows {
@@ -38,7 +39,7 @@ impl SpanRows {
 
 impl Step {
     pub fn new(batch: &Batch<'_>, capacity: Capacity, sampler: &Sampler) -> Result<Self> {
-        let mut step = Self::default();
+        let mut step = Self { drafting: batch.drafting.clone(), ..Self::default() };
         for span in &batch.spans {
             let first_row = step.tokens.len();
             match span.input {

@@ -1,11 +1,12 @@
 //! What carries information between positions.
 
-use super::{Norm, Parameter, Projection};
+use super::{DeltaNet, Norm, Parameter, Projection};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mixer {
     Attention(Box<Attention>),
     Latent(Box<LatentAttention>),
+    Delta(Box<DeltaNet>),
 }
 
 /// After the projections come, in this order: `qk_norms`, `clip`, rope and `sharpening`.
@@ -21,6 +22,8 @@ pub struct Attention {
     pub query: Projection,
     pub key: Projection,
     pub value: Projection,
+    /// Its sigmoid multiplies what `output` reads.
+    pub gate: Option<Projection>,
     pub output: Projection,
     pub qk_norms: Option<QkNorms>,
     /// The largest magnitude of a query, key or value element.
@@ -52,6 +55,8 @@ pub enum Reach {
     /// Those since the last multiple of this position.
     Chunk(usize),
     Blocks(SparseBlocks),
+    /// None, but the features of pictures, from which `key` and `value` project.
+    Cross,
 }
 
 /// A head sees the latest `local` blocks, and every `stride`th one, shifted by `head_step` from head to head.
@@ -107,10 +112,12 @@ impl From<Attention> for Mixer {
 }
 
 impl Mixer {
+    /// The heads that ranks divide among them.
     pub fn query_heads(&self) -> usize {
         match self {
             Self::Attention(attention) => attention.query_heads,
             Self::Latent(latent) => latent.heads,
+            Self::Delta(delta) => delta.value_heads,
         }
     }
 
@@ -118,6 +125,7 @@ impl Mixer {
         match self {
             Self::Attention(attention) => &mut attention.output,
             Self::Latent(latent) => &mut latent.output,
+            Self::Delta(delta) => &mut delta.output,
         }
     }
 
@@ -128,13 +136,14 @@ impl Mixer {
                 let norms = attention.qk_norms.iter().flat_map(|norms| [&norms.query, &norms.key]);
                 norms
                     .flat_map(Norm::parameters)
-                    .chain(projections.into_iter().flat_map(Projection::parameters))
+                    .chain(projections.into_iter().chain(&attention.gate).flat_map(Projection::parameters))
                     .collect()
             }
             Self::Latent(latent) => {
                 let split = [&latent.query, &latent.output].into_iter().flat_map(Projection::parameters);
                 latent.unsplit_parameters().chain(split).chain([&latent.expand]).collect()
             }
+            Self::Delta(delta) => delta.parameters().collect(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A model as data: its layers, their sizes and where the checkpoint keeps their parameters.
 
 mod attention;
+mod delta;
 mod feed_forward;
 mod parameter;
 mod storage;
@@ -11,12 +12,13 @@ use std::path::Path;
 pub use attention::{
     Attention, LatentAttention, Mixer, NormSpan, QkNorms, QueryCompression, Reach, Sharpening, SparseBlocks,
 };
+pub use delta::DeltaNet;
 pub use feed_forward::{Dense, ExpertGroups, ExpertParameters, Experts, FeedForward, Gate, Routing, Scoring};
 pub use parameter::{Parameter, RowRun, Tensor};
 pub(crate) use storage::{ExpertStorage, Unused};
 
 use crate::json::Document;
-use crate::{Result, Rope, families};
+use crate::{Quantisation, Result, Rope, Vision, families, quantisation};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
@@ -29,14 +31,19 @@ pub struct Architecture {
     pub context_length: usize,
     /// What the config says that the weights are stored as.
     pub dtype: Option<Dtype>,
-    /// Turns the two halves of a head. Where a checkpoint turns neighbours, its parameters are viewed reordered.
+    /// Turns the two halves of a head, or of its start. Where a checkpoint turns neighbours, its parameters are viewed
+    /// reordered.
     pub rope: Rope,
     pub embedding: Parameter,
     pub embedding_scale: f32,
     pub layers: Vec<Layer>,
     pub final_norm: Norm,
     pub head: Head,
+    pub vision: Option<Vision>,
+    pub quantisation: Option<Quantisation>,
     pub(crate) unused: Vec<Unused>,
+    /// Other starts of tensor names, each with the one that it stands for.
+    pub(crate) aliases: &'static [(&'static str, &'static str)],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,6 +61,8 @@ pub struct Head {
     pub scale: f32,
     /// Their logits are minus infinity.
     pub excluded_tokens: Vec<usize>,
+    /// The checkpoint was saved for embeddings, and the logits of the matrix that stands in mean nothing.
+    pub is_missing: bool,
 }
 
 /// `x += mixer_post_norm(mixer(mixer_norm(x)))`, then the same for the feed-forward.
@@ -65,6 +74,8 @@ pub struct Layer {
     pub feed_forward_norm: Norm,
     pub feed_forward: FeedForward,
     pub feed_forward_post_norm: Option<Norm>,
+    /// Their tanh multiplies the mixer's result and the feed-forward's. Only cross-attention layers have them.
+    pub gates: Option<[Parameter; 2]>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +84,8 @@ pub struct Norm {
     pub size: usize,
     /// None for ones.
     pub weight: Option<Parameter>,
+    /// Added to `weight`.
+    pub offset: f32,
     pub bias: Option<Parameter>,
     pub epsilon: f32,
 }
@@ -96,13 +109,29 @@ pub struct Projection {
 
 impl Architecture {
     pub fn from_config_json(text: &str) -> Result<Self> {
-        families::read(&Document::parse(Path::new("config.json"), text)?.fields())
+        Self::from_config(&Document::parse(Path::new("config.json"), text)?, None)
+    }
+
+    /// `folder` may hold a quantiser's settings.
+    pub(crate) fn from_config(config: &Document, folder: Option<&Path>) -> Result<Self> {
+        let model = families::read(&config.fields())?;
+        Ok(Self { quantisation: quantisation::read(&model, &config.fields(), folder)?, ..model })
     }
 
     /// The context to serve unless the user asks for another. It is `context_length`, except under a rope whose
     /// frequencies depend on the length: there it is the longest context that leaves short sequences unchanged.
     pub fn default_context_length(&self) -> usize {
         self.rope.switch_length().map_or(self.context_length, |length| length.min(self.context_length))
+    }
+
+    /// Whether a sequence needs a recurrent state beside its KV pages.
+    pub fn is_recurrent(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::Delta(_)))
+    }
+
+    /// The tokens that a prompt may hold. Those from `vocabulary` on have no logit.
+    pub fn input_vocabulary(&self) -> usize {
+        self.embedding.rows()
     }
 
     pub fn head_weight(&self) -> &Parameter {
@@ -132,6 +161,10 @@ impl Layer {
             FeedForward::Experts(experts) => Some(experts),
             FeedForward::Dense(_) => None,
         }
+    }
+
+    pub fn is_cross(&self) -> bool {
+        matches!(&self.mixer, Mixer::Attention(attention) if attention.reach == Reach::Cross)
     }
 
     pub(crate) fn norms(&self) -> impl Iterator<Item = &Norm> {

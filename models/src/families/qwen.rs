@@ -24,7 +24,7 @@ fn read(config: &Fields<'_>) -> Result<Architecture> {
         return Err(config.refuse("rotary_pct", "rope turns whole heads, so it must be 1"));
     }
     let mut decoder = Decoder::read(config, &DEFAULTS)?;
-    decoder.layer_list = "transformer.h";
+    (decoder.body, decoder.layer_list) = ("transformer.", "h");
     let (hidden, width) = (decoder.hidden_size, decoder.query_heads * decoder.head_size);
     if decoder.kv_heads != decoder.query_heads {
         return Err(config.refuse("num_key_value_heads", "this family has one for each query head"));

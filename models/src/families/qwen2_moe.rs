@@ -22,18 +22,25 @@ fn read(config: &Fields<'_>) -> Result<Architecture> {
     // Unlike in Qwen2, the window is in every other one of the first layers.
     let (window, first_layers) = (("sliding_attention", qwen2::window(config)?), qwen2::max_window_layers(config, 28)?);
     let reaches = layer_reaches(config, decoder.layers, window, |layer| layer % 2 == 0 && layer < first_layers)?;
-    let (routing, size) = (routing(config, 60, 4)?, expert_size(config, 1408)?);
-    let shared_size = config.count("shared_expert_intermediate_size", 0..=1 << 20)?.unwrap_or(5632);
+    let (routing, sizes) = (routing(config, 60, 4)?, [expert_size(config, 1408)?, shared_size(config, 5632)?]);
     let has_experts = sparse_layers(config)?;
     Ok(decoder.assemble(FAMILY.name, |layer| {
         let attention = Attention { reach: reaches[layer], ..decoder.attention(layer, bias, Bias::Absent) };
-        let experts = || Experts {
-            shared: (shared_size > 0).then(|| decoder.gated(layer, "mlp.shared_expert", shared_size, Bias::Absent)),
-            shared_gate: (shared_size > 0).then(|| decoder.router(layer, "mlp.shared_expert_gate", 1)),
-            ..decoder.experts(layer, "mlp", routing, size)
-        };
+        let experts = || experts(&decoder, layer, routing, sizes);
         (attention.into(), if has_experts(layer) { experts().into() } else { decoder.dense(layer, Bias::Absent) })
     }))
+}
+
+pub(super) fn experts(decoder: &Decoder, layer: usize, routing: Routing, [size, shared_size]: [usize; 2]) -> Experts {
+    Experts {
+        shared: (shared_size > 0).then(|| decoder.gated(layer, "mlp.shared_expert", shared_size, Bias::Absent)),
+        shared_gate: (shared_size > 0).then(|| decoder.router(layer, "mlp.shared_expert_gate", 1)),
+        ..decoder.experts(layer, "mlp", routing, size)
+    }
+}
+
+pub(super) fn shared_size(config: &Fields<'_>, default: usize) -> Result<usize> {
+    Ok(config.count("shared_expert_intermediate_size", 0..=1 << 20)?.unwrap_or(default))
 }
 
 pub(super) fn routing(config: &Fields<'_>, experts: usize, chosen: usize) -> Result<Routing> {

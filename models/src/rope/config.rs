@@ -8,25 +8,47 @@ use crate::json::Fields;
 
 const FACTORS: RangeInclusive<f64> = 1e-6..=1e9;
 
+/// The objects that may hold a setting, the one that wins first.
+fn places<'a>(config: &Fields<'a>) -> Result<Vec<Fields<'a>>> {
+    // `rope_scaling` wins, since model cards tell users to add it to whichever config they have.
+    let scaling = config.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
+    Ok(scaling.into_iter().chain(config.object("rope_parameters")?).chain([config.clone()]).collect())
+}
+
+/// How many of a head's elements rope turns. Without a `default_share` the family turns whole heads.
+pub(crate) fn turned_size(config: &Fields<'_>, head_size: usize, default_share: Option<f64>) -> Result<usize> {
+    const KEY: &str = "partial_rotary_factor";
+    let (places, mut chosen) = (places(config)?, None);
+    for place in &places {
+        let Some(share) = place.number(KEY, 0.0..=1.0)? else { continue };
+        if default_share.is_none() && share != 1.0 {
+            return Err(place.refuse(KEY, "this family turns whole heads, so it must be 1"));
+        }
+        chosen = chosen.or(Some((place, share)));
+    }
+    let (place, share) = chosen.unwrap_or((config, default_share.unwrap_or(1.0)));
+    match (head_size as f64 * share) as usize {
+        size if size > 0 && size.is_multiple_of(2) => Ok(size),
+        size => {
+            let cure =
+                format!("rope would turn {size} of a head's {head_size} values, and needs an even number from 2");
+            Err(place.refuse(KEY, cure))
+        }
+    }
+}
+
 impl Rope {
     /// `default_base` stands in for a missing `rope_theta`.
     pub(crate) fn read(config: &Fields<'_>, head_size: usize, positions: usize, default_base: f64) -> Result<Self> {
-        let parameters = config.object("rope_parameters")?;
-        // `rope_scaling` wins, since model cards tell users to add it to whichever config they have.
-        let scaling = config.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
-
-        let mut base = None;
-        for place in [scaling.as_ref(), parameters.as_ref(), Some(config)].into_iter().flatten() {
+        let (places, mut base) = (places(config)?, None);
+        for place in &places {
             base = base.or(place.number("rope_theta", 2.0..=1e30)?);
-            if place.number("partial_rotary_factor", 0.0..=1.0)?.is_some_and(|share| share != 1.0) {
-                return Err(place.refuse("partial_rotary_factor", "this family turns whole heads, so it must be 1"));
-            }
         }
-        let scaling = match scaling.or(parameters) {
-            Some(settings) => Settings { config, settings, head_size, positions }.scaling()?,
-            None => Scaling::None,
+        let scaling = match places.as_slice() {
+            [settings, _, ..] => Settings { config, settings: settings.clone(), head_size, positions }.scaling()?,
+            _ => Scaling::None,
         };
-        Ok(Self { head_size, base: base.unwrap_or(default_base), positions, scaling })
+        Ok(Self { head_size, base: base.unwrap_or(default_base), positions, scaling, axes: Vec::new() })
     }
 
     /// Multiplies positions by the number at `key`, which is linear scaling by its inverse.
@@ -59,7 +81,7 @@ impl Settings<'_> {
             if settings.get("rope_type").is_none() && settings.get("type").is_some() { "type" } else { "rope_type" };
         match settings.text(key)? {
             None if settings.get("factor").is_none() => Ok(Scaling::None),
-            Some("default") => Ok(Scaling::None),
+            Some("default" | "mrope") => Ok(Scaling::None),
             Some("linear") => Ok(Scaling::Linear { factor: self.required("factor")? }),
             Some("dynamic") => self.dynamic(),
             Some("yarn") => self.yarn(),

@@ -3,11 +3,17 @@
 //! The arithmetic is float32 wherever that of `transformers` is. Far into a context, the rounding of an angle
 //! is large enough to show in logprobs, so a more exact table would be a less faithful one.
 
+mod axes;
 mod config;
 #[cfg(test)]
 mod tests;
 
 use std::f64::consts::TAU;
+
+pub(crate) use config::turned_size;
+
+pub(crate) use axes::Sections;
+
 
 /// Above this, float32 cannot tell neighbouring positions apart.
 pub(crate) const MAX_POSITIONS: usize = 1 << 24;
@@ -19,6 +25,7 @@ pub struct Rope {
     /// `max_position_embeddings`.
     positions: usize,
     scaling: Scaling,
+    axes: Vec<u8>,
 }
 
 /// `original` is the context that the model was first trained with, and `magnitude` multiplies cos and sin.
@@ -53,6 +60,7 @@ struct Llama3 {
 }
 
 impl Rope {
+    /// The elements at the start of a head that are turned.
     pub fn head_size(&self) -> usize {
         self.head_size
     }

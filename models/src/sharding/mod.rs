@@ -5,11 +5,13 @@ mod stage;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::ops::Range;
 
 pub use stage::{StageLayout, StageRank};
-pub use tensor::{HeadRanges, TensorRank};
+pub use tensor::{DeltaHeads, HeadRanges, TensorRank};
+pub use weights::Weigher;
 
 /// What one worker holds. The first layer brings the embedding with it, and the last the head.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{choices, part};
-use crate::{Architecture, Attention, Error, LatentAttention, Result};
+use crate::{Architecture, Attention, DeltaNet, Error, LatentAttention, Result, Tower};
 
 /// One of the ranks that share each layer of a stage.
 ///
@@ -12,6 +12,8 @@ use crate::{Architecture, Attention, Error, LatentAttention, Result};
 pub struct TensorRank {
     pub(super) rank: usize,
     pub(super) ranks: usize,
+    /// The columns that share a scale in quantised weights.
+    pub(super) weight_group: usize,
 }
 
 /// In heads. There are equally many query heads for each KV head.
@@ -21,12 +23,21 @@ pub struct HeadRanges {
     pub kv: Range<usize>,
 }
 
+/// In heads of a delta net. There are equally many value heads for each key head.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeltaHeads {
+    pub key: Range<usize>,
+    pub value: Range<usize>,
+}
+
 impl TensorRank {
+    pub const ALONE: Self = Self { rank: 0, ranks: 1, weight_group: 1 };
+
     pub fn new(rank: usize, ranks: usize) -> Result<Self> {
         if rank >= ranks {
             return Err(Error::Layout(format!("there is no tensor rank {rank} among {ranks}")));
         }
-        Ok(Self { rank, ranks })
+        Ok(Self { rank, ranks, ..Self::ALONE })
     }
 
     pub fn rank(self) -> usize {
@@ -40,16 +51,26 @@ impl TensorRank {
     /// Ranks take whole KV heads with their query heads. Where ranks outnumber KV heads, each KV head is copied to
     /// several ranks, which divide its query heads.
     pub fn heads(self, attention: &Attention) -> HeadRanges {
-        let group = attention.query_heads / attention.kv_heads;
-        let sharers = |kv| part(self.ranks, attention.kv_heads, kv);
-        let shared = (0..attention.kv_heads).find(|&kv| sharers(kv).contains(&self.rank));
-        match shared.filter(|_| self.ranks > attention.kv_heads) {
+        self.grouped_heads(attention.query_heads, attention.kv_heads)
+    }
+
+    /// Key heads are shared out and copied as KV heads are, and value heads follow them as query heads do.
+    pub fn delta_heads(self, delta: &DeltaNet) -> DeltaHeads {
+        let HeadRanges { query: value, kv: key } = self.grouped_heads(delta.value_heads, delta.key_heads);
+        DeltaHeads { key, value }
+    }
+
+    fn grouped_heads(self, query_heads: usize, kv_heads: usize) -> HeadRanges {
+        let group = query_heads / kv_heads;
+        let sharers = |kv| part(self.ranks, kv_heads, kv);
+        let shared = (0..kv_heads).find(|&kv| sharers(kv).contains(&self.rank));
+        match shared.filter(|_| self.ranks > kv_heads) {
             Some(kv) => {
                 let within = part(group, sharers(kv).len(), self.rank - sharers(kv).start);
                 HeadRanges { query: kv * group + within.start..kv * group + within.end, kv: kv..kv + 1 }
             }
             None => {
-                let kv = part(attention.kv_heads, self.ranks, self.rank);
+                let kv = part(kv_heads, self.ranks, self.rank);
                 HeadRanges { query: kv.start * group..kv.end * group, kv }
             }
         }
@@ -60,10 +81,16 @@ impl TensorRank {
         part(latent.heads, self.ranks, self.rank)
     }
 
+    /// A rank may have none.
+    pub fn tower_heads(self, tower: &Tower) -> Range<usize> {
+        part(tower.heads, self.ranks, self.rank)
+    }
+
     /// Cuts fall on the coarsest boundary that leaves every rank a share, because aligned rows multiply faster.
+    /// Ranks that are too many for a quantisation group each share the scales of those that they cut.
     pub fn intermediate(self, size: usize) -> Range<usize> {
         let unit =
-            [64, 8].into_iter().find(|&unit| size.is_multiple_of(unit) && size / unit >= self.ranks).unwrap_or(1);
+            [self.weight_group.max(64), 64, 8].into_iter().find(|&unit| size.is_multiple_of(unit) && size / unit >= self.ranks).unwrap_or(1);
         let units = part(size / unit, self.ranks, self.rank);
         units.start * unit..units.end * unit
     }
@@ -85,8 +112,11 @@ impl Architecture {
     pub fn tensor_rank_counts(&self) -> Vec<usize> {
         let dense = self.layers.iter().filter_map(|layer| Some(layer.feed_forward.dense()?.intermediate_size));
         let most = self.layers.iter().map(|layer| layer.mixer.query_heads()).chain(dense).min();
-        let last_has_tokens =
-            |&ranks: &usize| !TensorRank { rank: ranks - 1, ranks }.vocabulary(self.vocabulary).is_empty();
+        let last_has_tokens = |&ranks: &usize| {
+            [self.vocabulary, self.input_vocabulary()]
+                .iter()
+                .all(|&tokens| !TensorRank { rank: ranks - 1, ranks, ..TensorRank::ALONE }.vocabulary(tokens).is_empty())
+        };
         (1..=most.unwrap_or(1)).filter(last_has_tokens).collect()
     }
 

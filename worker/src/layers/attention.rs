@@ -21,14 +21,15 @@ pub struct Attention<B: Backend> {
 pub struct Workspace<B: Backend> {
     shape: AttentionShape,
     pub kernel: B::Attention,
-    qkv: B::Activations,
+    pub qkv: B::Activations,
     pub attended: B::Activations,
 }
 
-fn shape(attention: &models::Attention, rank: TensorRank) -> AttentionShape {
+fn shape(attention: &models::Attention, rank: TensorRank, rope_size: usize) -> AttentionShape {
     let heads = rank.heads(attention);
     let reach = match attention.reach {
         models::Reach::All => Reach::All,
+        models::Reach::Cross => Reach::Cross,
         models::Reach::Window(tokens) => Reach::Window(tokens),
         models::Reach::Chunk(tokens) => Reach::Chunk(tokens),
         models::Reach::Blocks(models::SparseBlocks { tokens, local, stride, head_step }) => {
@@ -42,11 +43,14 @@ fn shape(attention: &models::Attention, rank: TensorRank) -> AttentionShape {
         scale: attention.scale,
         reach,
         sharpening: attention.sharpening.map(|models::Sharpening { period, strength }| Sharpening { period, strength }),
+        rope_size,
+        gated: attention.gate.is_some(),
+        cache: flotilla_kernels::CacheFormat::Wide,
     }
 }
 
 /// This rank's elements of the queries, and of the keys or the values.
-fn elements(layer: &models::Attention, rank: TensorRank) -> [Range<usize>; 2] {
+pub fn elements(layer: &models::Attention, rank: TensorRank) -> [Range<usize>; 2] {
     let heads = rank.heads(layer);
     [heads.query, heads.kv].map(|heads| heads.start * layer.head_size..heads.end * layer.head_size)
 }
@@ -71,25 +75,26 @@ fn wide_norms<B: Backend>(
 }
 
 impl<B: Backend> Workspace<B> {
-    pub fn new(backend: &mut B, layer: &models::Attention, rank: TensorRank) -> Result<Self> {
-        let shape = shape(layer, rank);
+    pub fn new(backend: &mut B, layer: &models::Attention, rank: TensorRank, rope_size: usize) -> Result<Self> {
+        let shape = shape(layer, rank, rope_size);
         Ok(Self {
             shape,
             kernel: backend.attention(shape)?,
-            qkv: backend.activations((shape.query_heads + 2 * shape.kv_heads) * shape.head_size)?,
-            attended: backend.activations(shape.query_heads * shape.head_size)?,
+            qkv: backend.activations(shape.input_width())?,
+            attended: backend.activations(shape.output_width())?,
         })
     }
 
     pub fn suits(&self, layer: &models::Attention, rank: TensorRank) -> bool {
-        self.shape == shape(layer, rank)
+        self.shape == shape(layer, rank, self.shape.rope_size)
     }
 }
 
 impl<B: Backend> Attention<B> {
     pub fn load(backend: &mut B, loader: &Loader, layer: &models::Attention) -> Result<Self> {
         let [queries, keys] = elements(layer, loader.rank.tensor());
-        let parts = [(&layer.query, queries.clone()), (&layer.key, keys.clone()), (&layer.value, keys)];
+        let mut parts = vec![(&layer.query, queries.clone()), (&layer.key, keys.clone()), (&layer.value, keys)];
+        parts.extend(layer.gate.as_ref().map(|gate| (gate, queries.clone())));
         let (head_norms, wide_norms) = match &layer.qk_norms {
             None => (None, None),
             Some(norms) if norms.span == NormSpan::AllHeads => (None, Some(wide_norms(backend, loader, layer, norms)?)),

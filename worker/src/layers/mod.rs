@@ -1,15 +1,18 @@
 //! One decoder that runs a shard of any architecture on any back end.
 
 mod attention;
+mod cross;
+mod delta;
 mod feed_forward;
 mod head;
 mod latent;
 mod mixer;
+mod pool;
 mod rope;
 
 use std::ops::Range;
 
-use flotilla_kernels::{Backend, Exchange, Linear, Norm, Residual};
+use flotilla_kernels::{Backend, Exchange, Linear, Norm, Overlay, Residual, Update};
 use flotilla_models::{self as models, Architecture, Shard};
 use flotilla_proto::internal::FaultKind;
 
@@ -19,6 +22,7 @@ pub use feed_forward::ExpertPool;
 use feed_forward::FeedForward;
 use head::Head;
 use mixer::Mixer;
+pub use pool::{Pool, PoolSizes};
 use rope::RopeTable;
 
 /// The ranks that this one exchanges data with.
@@ -100,7 +104,7 @@ impl<B: Backend> Decoder<B> {
         let (described, rank) = (&architecture.layers[shard.layers.clone()], shard.rank.tensor());
         // Before the weights, so that kernels compile while they load.
         let mixers = described.iter().map(|layer| &layer.mixer);
-        let mixers = mixer::Workspaces::new(backend, mixers, rank)?;
+        let mixers = mixer::Workspaces::new(backend, mixers, rank, architecture.rope.head_size())?;
         let mut feed_forward = feed_forward::Workspaces::new(backend, architecture, shard)?;
 
         let (embeds, samples) = (shard.layers.start == 0, shard.layers.end == architecture.layers.len());
@@ -112,6 +116,7 @@ impl<B: Backend> Decoder<B> {
         };
         let mut layers = Vec::new();
         for (number, layer) in shard.layers.clone().zip(described) {
+            let layer = &*cross::with_gates(loader, layer)?;
             let models::Layer { mixer_norm, mixer_post_norm, feed_forward_norm, feed_forward_post_norm, .. } = layer;
             layers.push(Layer {
                 mixer_norms: Norms::load(backend, loader, mixer_norm, mixer_post_norm.as_ref())?,
@@ -130,7 +135,7 @@ impl<B: Backend> Decoder<B> {
         Ok(Self {
             embedding,
             embedding_scale: architecture.embedding_scale,
-            first_token: rank.vocabulary(architecture.vocabulary).start,
+            first_token: rank.vocabulary(architecture.input_vocabulary()).start,
             layers,
             head,
             boundary: Boundary { hidden: backend.activations(architecture.hidden_size)? },
@@ -146,24 +151,31 @@ impl<B: Backend> Decoder<B> {
         self.feed_forward.pool.as_mut()
     }
 
-    /// The bytes of one page in all of this stage's layers.
+    /// The bytes of one page in all of this stage's layers. It is 0 if none of them has pages.
     pub fn page_bytes(&self, backend: &B) -> usize {
-        self.layers.iter().map(|layer| backend.page_bytes(layer.mixer.kernel(&self.mixers))).sum()
+        self.layers.iter().map(|layer| layer.mixer.page_bytes(backend, &self.mixers)).sum()
+    }
+
+    /// The same for one recurrent state.
+    pub fn state_bytes(&self, backend: &B) -> usize {
+        self.layers.iter().map(|layer| layer.mixer.state_bytes(backend, &self.mixers)).sum()
     }
 
     /// One for each layer.
-    pub fn kv_pools(&self, backend: &mut B, pages: usize) -> flotilla_kernels::Result<Vec<B::KvPool>> {
-        self.layers.iter().map(|layer| backend.kv_pool(layer.mixer.kernel(&self.mixers), pages)).collect()
+    pub fn pools(&self, backend: &mut B, sizes: PoolSizes) -> flotilla_kernels::Result<Vec<Pool<B>>> {
+        self.layers.iter().map(|layer| layer.mixer.pool(backend, &self.mixers, sizes)).collect()
     }
 
     /// Takes the current batch from its tokens or the previous stage, through the layers, to the next stage. `rows`
-    /// holds the token rows of each attention group.
+    /// holds the token rows of each attention group. The first of `overlays` replace rows of the stage's input, and
+    /// the others are each added after one layer.
     pub fn forward(
         &mut self,
         backend: &mut B,
         groups: &mut Groups<B>,
-        pools: &mut [B::KvPool],
+        pools: &mut [Pool<B>],
         rows: &[usize],
+        overlays: &[Vec<Overlay<'_>>],
     ) -> flotilla_kernels::Result<()> {
         groups.suspect = FaultKind::TensorPeer;
         if let Some(table) = &self.embedding {
@@ -178,6 +190,10 @@ impl<B: Backend> Decoder<B> {
         }
 
         let (hidden, normed) = (&mut self.boundary.hidden, &mut self.normed);
+        let overlays_at = |index: usize| overlays.get(index).filter(|overlays| !overlays.is_empty());
+        if let Some(overlays) = overlays_at(0) {
+            backend.overlay(overlays, Update::Replace, hidden)?;
+        }
         backend.normalise(hidden, &self.layers[0].mixer_norms.before, normed)?;
         for (index, (layer, pool)) in self.layers.iter().zip(pools).enumerate() {
             layer.mixer.compute(backend, &mut self.mixers, &self.rope.angles, normed, pool, groups.tensor.as_mut())?;
@@ -191,13 +207,21 @@ impl<B: Backend> Decoder<B> {
 
             let exchange = groups.exchange.as_mut().map(|group| Exchange { group, rows });
             layer.feed_forward.compute(backend, &mut self.feed_forward, normed, exchange)?;
+            if let Mixer::Cross(..) = layer.mixer {
+                layer.feed_forward.mask_unfed(backend, &mut self.feed_forward)?;
+            }
+            let (next, added) = (self.layers.get(index + 1).map(|next| &next.mixer_norms.before), overlays_at(index + 1));
             let residual = Residual {
                 hidden,
                 group: groups.tensor.as_mut(),
                 post_norm: layer.feed_forward_norms.after.as_ref().zip(self.unnormed.as_mut()),
-                next: self.layers.get(index + 1).map(|next| (&next.mixer_norms.before, &mut *normed)),
+                next: next.filter(|_| added.is_none()).map(|norm| (norm, &mut *normed)),
             };
             layer.feed_forward.add(backend, &mut self.feed_forward, residual)?;
+            if let Some(overlays) = added {
+                backend.overlay(overlays, Update::Add, hidden)?;
+                next.map_or(Ok(()), |norm| backend.normalise(hidden, norm, normed))?;
+            }
         }
 
         let Some(edge) = &mut groups.downstream else { return Ok(()) };
@@ -215,6 +239,14 @@ impl<B: Backend> Decoder<B> {
         let Some((head, table)) = &mut self.head else { return Ok(()) };
         let table = table.as_ref().or(self.embedding.as_ref()).expect("a head has its own table or the embedding");
         head.project(backend, table, &self.boundary.hidden, outputs, groups.tensor.as_mut())
+    }
+
+    /// For each range of the batch's token rows, their sum after the final norm. Only the last stage has any.
+    pub fn sum_rows(&self, backend: &mut B, rows: &[Range<usize>]) -> flotilla_kernels::Result<Vec<Vec<f32>>> {
+        match &self.head {
+            Some((head, _)) if !rows.is_empty() => backend.sum_rows(&self.boundary.hidden, &head.norm, rows),
+            _ => Ok(Vec::new()),
+        }
     }
 
     pub fn sample(&self, backend: &mut B, outputs: Range<usize>) -> flotilla_kernels::Result<()> {

@@ -1,7 +1,7 @@
 //! The table of rope's angles. For a context of millions of tokens it takes gigabytes, so it reaches only as far as
 //! the KV pool lets a sequence go.
 
-use flotilla_kernels::{Backend, Result};
+use flotilla_kernels::{Backend, Result, RopeShape};
 use flotilla_models::Rope;
 
 /// These come with the weights, before the pool's size is known.
@@ -20,7 +20,7 @@ impl<B: Backend> RopeTable<B> {
     }
 
     fn of_length(backend: &mut B, rope: &Rope, context: usize, positions: usize) -> Result<Self> {
-        let angles = backend.rope(rope.head_size(), &rope.table_up_to(positions, context))?;
+        let angles = backend.rope(RopeShape::single_axis(rope.head_size()), &rope.table_up_to(positions, context))?;
         Ok(Self { angles, positions, rope: rope.clone(), context })
     }
 
@@ -54,10 +54,10 @@ mod tests {
         let mut cpu = CpuBackend::new(capacity, CpuOptions { threads: 1, ..CpuOptions::default() }).unwrap();
         let (mut table, whole) = (RopeTable::new(&mut cpu, &rope, context).unwrap(), rope.table(context));
         for (pool_tokens, added) in [(16, 0), (FIRST_POSITIONS + 30, 30), (16, 0), (usize::MAX, 70)] {
-            let before = table.angles.len();
+            let before = table.angles.table().len();
             assert_eq!(table.bytes_to_cover(pool_tokens), added * 16);
             table.cover(&mut cpu, pool_tokens).unwrap();
-            assert!(table.angles == whole[..before + added * 4]);
+            assert!(table.angles.table() == &whole[..before + added * 4]);
         }
     }
 }

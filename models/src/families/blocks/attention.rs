@@ -17,6 +17,7 @@ impl Decoder {
             query: self.projection(layer, "self_attn.q_proj", [queries, self.hidden_size], qkv_bias),
             key: self.projection(layer, "self_attn.k_proj", [keys, self.hidden_size], qkv_bias),
             value: self.projection(layer, "self_attn.v_proj", [keys, self.hidden_size], qkv_bias),
+            gate: None,
             output: self.projection(layer, "self_attn.o_proj", [self.hidden_size, queries], output_bias),
             qk_norms: None,
             clip: None,
@@ -34,6 +35,14 @@ impl Decoder {
         let (query, key) = (norm("self_attn.q_norm", self.query_heads), norm("self_attn.k_norm", self.kv_heads));
         Attention { qk_norms: Some(QkNorms { span, query, key }), ..self.attention(layer, bias, bias) }
     }
+
+    /// With norms of each head, and a `q_proj` that has each head's query and then its gate.
+    pub fn gated_attention(&self, layer: usize, bias: Bias) -> Attention {
+        let (size, outputs) = (self.head_size, 2 * self.query_heads * self.head_size);
+        let both = self.projection(layer, "self_attn.q_proj", [outputs, self.hidden_size], bias);
+        let [query, gate] = [0, 1].map(|half| both.select((0..outputs).filter(move |row| row / size % 2 == half)));
+        Attention { query, gate: Some(gate), ..self.normed_attention(layer, NormSpan::EachHead, bias) }
+    }
 }
 
 /// For a checkpoint whose rope turns neighbours. Scores do not depend on the order within a head.
@@ -43,7 +52,7 @@ pub fn interleave_rope(attention: Attention) -> Attention {
 }
 
 /// Each head has `plain` outputs and then `turned` ones, whose even members are moved before the odd ones.
-pub(super) fn pairs_to_halves(projection: &Projection, plain: usize, turned: usize) -> Projection {
+pub fn pairs_to_halves(projection: &Projection, plain: usize, turned: usize) -> Projection {
     let end = plain + turned;
     let head = (0..plain).chain((plain..end).step_by(2)).chain((plain + 1..end).step_by(2));
     let starts = (0..projection.weight.rows()).step_by(end);
@@ -63,18 +72,30 @@ pub fn layer_reaches(
     (kind, local): (&str, Reach),
     usual: impl Fn(usize) -> bool,
 ) -> Result<Vec<Reach>> {
+    let is_local = layers_of_kind(config, layers, kind, usual)?;
+    let is_listed = config.get("layer_types").is_some();
+    if is_listed && kind == "sliding_attention" && local == Reach::All && is_local.contains(&true) {
+        return Err(config.refuse("layer_types", "it has sliding layers, but the sliding window is off"));
+    }
+    Ok(is_local.into_iter().map(|is_local| if is_local { local } else { Reach::All }).collect())
+}
+
+/// For each layer, whether `layer_types` calls it `kind`, or without that key whether it is a `usual` one.
+pub fn layers_of_kind(
+    config: &Fields<'_>,
+    layers: usize,
+    kind: &str,
+    usual: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
     let listed = config.list("layer_types", &format!("\"full_attention\" or {kind:?}"), |name| {
         ["full_attention", kind].iter().position(|known| name == known).map(|index| index == 1)
     })?;
-    if let Some(listed) = &listed {
-        if listed.len() != layers {
+    match listed {
+        None => Ok((0..layers).map(usual).collect()),
+        Some(listed) if listed.len() == layers => Ok(listed),
+        Some(listed) => {
             let cure = format!("it has {} entries, but `num_hidden_layers` is {layers}", listed.len());
-            return Err(config.refuse("layer_types", cure));
-        }
-        if kind == "sliding_attention" && local == Reach::All && listed.contains(&true) {
-            return Err(config.refuse("layer_types", "it has sliding layers, but the sliding window is off"));
+            Err(config.refuse("layer_types", cure))
         }
     }
-    let is_local = |layer: usize| listed.as_ref().map_or_else(|| usual(layer), |listed| listed[layer]);
-    Ok((0..layers).map(|layer| if is_local(layer) { local } else { Reach::All }).collect())
 }

@@ -3,7 +3,7 @@
 use super::Defaults;
 use crate::architecture::Unused;
 use crate::json::Fields;
-use crate::rope::MAX_POSITIONS;
+use crate::rope::{MAX_POSITIONS, turned_size};
 use crate::{
     Architecture, Dense, Dtype, FeedForward, Gate, Head, Layer, Mixer, Norm, NormKind, Parameter, Projection, Result,
     Rope,
@@ -37,8 +37,11 @@ pub struct Decoder {
     pub rope: Rope,
     /// Comes before every tensor name, where the text model is part of a larger one.
     pub root: &'static str,
+    /// Follows `root` in all names but the head's.
+    pub body: &'static str,
     /// Comes before a layer's number.
     pub layer_list: &'static str,
+    norm_offset: f32,
     dtype: Option<Dtype>,
     tied: bool,
 }
@@ -80,9 +83,11 @@ impl Decoder {
             kv_heads,
             head_size,
             epsilon: config.number(keys.epsilon, 0.0..=1.0)?.unwrap_or(defaults.epsilon) as f32,
-            rope: Rope::read(config, head_size, positions, rope_base)?,
+            rope: Rope::read(config, turned_size(config, head_size, defaults.rope_share)?, positions, rope_base)?,
             root: "",
-            layer_list: "model.layers",
+            body: "model.",
+            layer_list: "layers",
+            norm_offset: defaults.norm_offset,
             dtype: stored_dtype(config)?,
             tied: config.flag("tie_word_embeddings")?.unwrap_or(defaults.tied),
         })
@@ -90,7 +95,7 @@ impl Decoder {
 
     /// The full name of something in a layer.
     pub fn name(&self, layer: usize, name: &str) -> String {
-        format!("{}{}.{layer}.{name}", self.root, self.layer_list)
+        format!("{}{}{}.{layer}.{name}", self.root, self.body, self.layer_list)
     }
 
     pub fn projection(&self, layer: usize, name: &str, [outputs, inputs]: [usize; 2], bias: Bias) -> Projection {
@@ -104,11 +109,12 @@ impl Decoder {
 
     /// An RMS norm, by its full name.
     pub fn norm(&self, name: &str, size: usize) -> Norm {
-        Norm { weight: Some(Parameter::vector(format!("{name}.weight"), &[size])), ..self.weightless_norm(size) }
+        let weight = Some(Parameter::vector(format!("{name}.weight"), &[size]));
+        Norm { weight, offset: self.norm_offset, ..self.weightless_norm(size) }
     }
 
     pub fn weightless_norm(&self, size: usize) -> Norm {
-        Norm { kind: NormKind::Rms, size, weight: None, bias: None, epsilon: self.epsilon }
+        Norm { kind: NormKind::Rms, size, weight: None, offset: 0.0, bias: None, epsilon: self.epsilon }
     }
 
     /// An RMS norm of the hidden state.
@@ -142,9 +148,11 @@ impl Decoder {
                 feed_forward_norm: self.layer_norm(index, "post_attention_layernorm"),
                 feed_forward,
                 feed_forward_post_norm: None,
+                gates: None,
             }
         };
-        let table = |name| Parameter::matrix(format!("{}{name}.weight", self.root), self.vocabulary, self.hidden_size);
+        let table =
+            |name: &str| Parameter::matrix(format!("{}{name}.weight", self.root), self.vocabulary, self.hidden_size);
         let caches = ["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"];
         Architecture {
             family,
@@ -153,11 +161,19 @@ impl Decoder {
             context_length: self.rope.context_length(),
             dtype: self.dtype,
             rope: self.rope.clone(),
-            embedding: table("model.embed_tokens"),
+            embedding: table(&format!("{}embed_tokens", self.body)),
             embedding_scale: 1.0,
             layers: (0..self.layers).map(layer).collect(),
-            final_norm: self.norm(&format!("{}model.norm", self.root), self.hidden_size),
-            head: Head { weight: (!self.tied).then(|| table("lm_head")), scale: 1.0, excluded_tokens: Vec::new() },
+            final_norm: self.norm(&format!("{}{}norm", self.root, self.body), self.hidden_size),
+            head: Head {
+                weight: (!self.tied).then(|| table("lm_head")),
+                scale: 1.0,
+                excluded_tokens: Vec::new(),
+                is_missing: false,
+            },
+            vision: None,
+            aliases: &[],
+            quantisation: None,
             unused: caches.into_iter().chain(self.tied.then_some("lm_head.weight")).map(Unused::Ending).collect(),
         }
     }

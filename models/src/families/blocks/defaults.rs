@@ -12,6 +12,10 @@ pub struct Defaults {
     pub head_size: Option<usize>,
     pub positions: usize,
     pub rope_base: f64,
+    /// The share of a head that rope turns. None where that is all of it, whatever the config says.
+    pub rope_share: Option<f64>,
+    /// Added to the stored weights of norms.
+    pub norm_offset: f32,
     pub epsilon: f64,
     pub tied: bool,
     /// The values of `hidden_act` that name the family's activation.
@@ -49,6 +53,8 @@ impl Defaults {
         head_size: None,
         positions: 2048,
         rope_base: 1e4,
+        rope_share: None,
+        norm_offset: 0.0,
         epsilon: 1e-6,
         tied: false,
         activations: &["silu", "swish"],

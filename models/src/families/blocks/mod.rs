@@ -3,15 +3,20 @@
 mod attention;
 mod decoder;
 mod defaults;
+mod delta;
 mod experts;
+mod grid;
 mod grouped;
 mod latent;
 mod multipliers;
+pub(super) mod tower;
 
-pub(super) use attention::{interleave_rope, layer_reaches, sliding_window};
+pub(super) use attention::{pairs_to_halves, interleave_rope, layer_reaches, layers_of_kind, sliding_window};
 pub(super) use decoder::{Bias, Decoder, stored_dtype};
 pub(super) use defaults::{Defaults, Keys};
+pub(super) use delta::Delta;
 pub(super) use experts::{expert_size, layer_numbers, softmax_routing};
+pub(super) use grid::{Grid, GridDefaults};
 pub(super) use grouped::{GroupedDefaults, GroupedExperts};
 pub(super) use latent::{Latent, LatentDefaults};
 pub(super) use multipliers::{Multipliers, multiplier};

@@ -1,7 +1,9 @@
 use serde_json::{Value, json};
 
 mod experts;
+mod hybrid;
 mod published;
+mod vision;
 
 use crate::{Architecture, Attention, Dtype, Mixer, Reach, Result};
 
@@ -120,10 +122,10 @@ fn what_we_cannot_run_is_refused_by_name() {
         (json!({"model_type": null}), "`model_type` is null"),
         (json!({"architectures": ["Qwen2ForSequenceClassification"]}), "Qwen2ForSequenceClassification"),
         (json!({"hidden_act": "gelu"}), "`hidden_act` is \"gelu\""),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "hqq"),
         (json!({"torch_dtype": "int8"}), "`torch_dtype` is \"int8\""),
         (json!({"rope_scaling": {"type": "spiral"}}), "`rope_scaling.type` is \"spiral\""),
-        (json!({"rope_parameters": {"rope_type": "mrope"}}), "`rope_parameters.rope_type` is \"mrope\""),
+        (json!({"rope_parameters": {"rope_type": "axial"}}), "`rope_parameters.rope_type` is \"axial\""),
         (json!({"rope_scaling": {"factor": 2}}), "`rope_scaling.rope_type` is missing"),
         (json!({"rope_scaling": {"type": "linear"}}), "`rope_scaling.factor` is missing"),
         (json!({"rope_scaling": {"type": "longrope", "short_factor": [1]}}), "must list 32 numbers"),

@@ -23,6 +23,8 @@ fn parameter_counts_match_published_models() {
             json!({"model_type": "qwen3", "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}),
         ),
         ("Qwen3-30B-A3B", 30_532_122_624, json!({"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128})),
+        ("Qwen3.5-9B's text model", 8_953_803_264, json!({"model_type": "qwen3_5_text"})),
+        ("Qwen3.5-35B-A3B's text model", 34_660_610_688, json!({"model_type": "qwen3_5_moe_text"})),
         ("OLMo 7B", 6_888_095_744, json!({"model_type": "olmo"})),
         ("OLMo 2 7B", 7_298_617_344, json!({"model_type": "olmo2", "vocab_size": 100_352})),
         ("OLMoE-1B-7B", 6_919_161_856, json!({"model_type": "olmoe", "intermediate_size": 1024})),
