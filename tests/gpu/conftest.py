@@ -14,6 +14,17 @@ def pytest_addoption(parser):
     parser.addoption("--shapes", type=Path, help="another folder of folders that each hold a config.json")
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "tower: runs only for the shapes that have a vision tower")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    def applies(item: pytest.Function) -> bool:
+        return not item.get_closest_marker("tower") or "vision_config" in item.callspec.params["shape"]
+
+    items[:] = filter(applies, items)
+
+
 def pytest_generate_tests(metafunc):
     if "shape" not in metafunc.fixturenames:
         return
@@ -42,3 +53,6 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.line("| --- | --- | --- | --- | --- | --- |")
         for row in config.stash[ROWS]:
             terminalreporter.line(row)
+    for report in terminalreporter.getreports("passed"):
+        for _, figure in report.user_properties:
+            terminalreporter.line(f"{report.head_line}: {figure}")

@@ -2,11 +2,16 @@
 
 import copy
 import json
+import statistics
+import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from picture import Picture, write_chat_files
 
 LAYERS = 4
 TOKENS_A_PASS = 16_384
@@ -14,6 +19,7 @@ LOGIT_ROWS = 2_048
 # The spread of a product of unit inputs: what weights of 0.02 give at a hidden size of 4,096. With the same weights a
 # narrower model would attend almost evenly, and hide mistakes in attention.
 GAIN = 1.28
+WARM_UP_RUNS = 3
 
 
 @dataclass
@@ -24,42 +30,72 @@ class Errors:
     same_greedy: float
 
 
+def text_config(shape: dict[str, Any]) -> dict[str, Any]:
+    return shape.get("text_config", shape)
+
+
+def _cut(shape: dict[str, Any]) -> dict[str, Any]:
+    """A tower keeps all its blocks."""
+    shape = copy.deepcopy(shape)
+    text = text_config(shape)
+    text["num_hidden_layers"] = min(LAYERS, text["num_hidden_layers"])
+    if "layer_types" in text:
+        del text["layer_types"][LAYERS:]
+    return shape
+
+
+def _draw(name: str, tensor: torch.Tensor, model: Any) -> None:
+    owner = model.get_submodule(name.rpartition(".")[0])
+    if name.endswith("A_log"):
+        # From heads that forget at once to heads that remember a thousand tokens.
+        tensor.uniform_(-7, 2)
+    elif tensor.ndim == 1:
+        # Qwen3.5 adds one to the weights of its norms.
+        is_centred = name.endswith("bias") or type(owner).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
+        tensor.normal_(0 if is_centred else 1, 0.1)
+    else:
+        # These have far fewer inputs than the hidden size: latent attention's expansions, a convolution and a tower.
+        is_narrow = name.endswith(("_b_proj.weight", "conv1d.weight")) or ".visual." in name
+        inputs = tensor[0].numel() if is_narrow else model.config.get_text_config().hidden_size
+        tensor.normal_(0, GAIN / inputs**0.5)
+
+
 class Reference:
     def __init__(self, shape, device, folder):
         """Also saves the model in `folder`."""
-        layers = min(LAYERS, shape["num_hidden_layers"])
-        (folder / "config.json").write_text(json.dumps({**shape, "num_hidden_layers": layers}))
-        self.has_experts = "num_experts_per_tok" in shape
+        (folder / "config.json").write_text(json.dumps(_cut(shape)))
+        self.has_experts = "num_experts_per_tok" in text_config(shape)
+        has_tower = "vision_config" in shape
+        if has_tower:
+            write_chat_files(shape, folder)
         config = AutoConfig.from_pretrained(folder)
         torch.manual_seed(0)
         torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
         # cuDNN would build a kernel for each length.
         torch.backends.cuda.enable_cudnn_sdp(False)
         # The plain loop over experts is the only implementation that runs in float32 everywhere.
         options = {"attn_implementation": "sdpa"} | ({"experts_implementation": "eager"} if self.has_experts else {})
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
+            kind = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+            model = kind.from_config(config, dtype=torch.bfloat16, **options)
         model.eval().requires_grad_(False)
         tensors = {name: value.data for name, value in model.named_parameters()}
         tensors |= {name: value for name, value in model.named_buffers() if name.endswith("correction_bias")}
         for name, tensor in tensors.items():
-            if tensor.ndim == 1:
-                tensor.normal_(0 if name.endswith("bias") else 1, 0.1)
-            else:
-                # Latent attention expands from far fewer inputs than the hidden size.
-                inputs = tensor.shape[1] if name.endswith("_b_proj.weight") else config.hidden_size
-                tensor.normal_(0, GAIN / inputs**0.5)
+            _draw(name, tensor, model)
         save_file(tensors, folder / "model.safetensors")
         self.device = device
         self.narrow = model
         self.exact = copy.deepcopy(model).float()
 
-    def errors(self, sequences, starts, top_ids, top_logprobs):
+    def errors(self, sequences, starts, top_ids, top_logprobs, picture=None):
         """Flotilla's errors, then those of `transformers` in bfloat16, each on its own best tokens.
 
-        The lists have a row for every token of every sequence from its start on, best first.
+        The lists have a row for every token of every sequence from its start on, best first. With a picture there is
+        one sequence.
         """
-        exact, narrow = (self._states(model, sequences, starts) for model in (self.exact, self.narrow))
+        exact, narrow = (self._states(model, sequences, starts, picture) for model in (self.exact, self.narrow))
         top_ids, top_logprobs = (torch.tensor(rows, device=self.device) for rows in (top_ids, top_logprobs))
         assert len(top_ids) == len(exact)
         ours, theirs = [], []
@@ -71,7 +107,29 @@ class Reference:
             theirs.append(_compare(truth, best.indices, best.values))
         return _summarise(ours), _summarise(theirs)
 
-    def _states(self, model, sequences, starts):
+    def tower_seconds(self, picture: Picture, runs: int) -> float:
+        """In bfloat16, from patches on the device to features on it: the median, under the faster choice of kernels."""
+        patches, grid = picture.patches(self.narrow.config.vision_config, self.device)
+        patches = patches.bfloat16()
+
+        def run() -> float:
+            began = time.perf_counter()
+            # Reading a value waits for the device.
+            self.narrow.model.visual(patches, grid_thw=grid).pooler_output[-1, -1].item()
+            return time.perf_counter() - began
+
+        medians = []
+        for with_cudnn in (True, False):
+            torch.backends.cuda.enable_cudnn_sdp(with_cudnn)
+            medians.append(statistics.median([run() for _ in range(WARM_UP_RUNS + runs)][WARM_UP_RUNS:]))
+        return min(medians)
+
+    def _picture_inputs(self, ids: torch.Tensor, picture: Picture) -> dict[str, torch.Tensor]:
+        patches, grid = picture.patches(self.narrow.config.vision_config, self.device)
+        kinds = (ids == self.narrow.config.image_token_id).int()
+        return {"pixel_values": patches, "image_grid_thw": grid, "mm_token_type_ids": kinds}
+
+    def _states(self, model, sequences, starts, picture):
         """The final hidden states that predict each token from its sequence's start on."""
         longest = max(map(len, sequences))
         count = max(1, TOKENS_A_PASS // longest)
@@ -80,7 +138,8 @@ class Reference:
             some = sequences[first : first + count]
             # Padding on the right needs no mask under causal attention.
             ids = torch.tensor([tokens + [0] * (longest - len(tokens)) for tokens in some], device=self.device)
-            hidden = model.model(input_ids=ids, use_cache=False).last_hidden_state
+            inputs = self._picture_inputs(ids, picture) if picture else {}
+            hidden = model.model(input_ids=ids, use_cache=False, **inputs).last_hidden_state
             for row, tokens in enumerate(some):
                 states.append(hidden[row, starts[first + row] - 1 : len(tokens) - 1])
         return torch.cat(states)

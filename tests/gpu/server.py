@@ -1,16 +1,20 @@
-"""`flotilla serve` on a folder, driven with token ids."""
+"""`flotilla serve` on a folder, driven with token ids and pictures."""
 
 import os
 import re
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import requests
 
 START_SECONDS = 180
 REQUEST_SECONDS = 180
+REPORT_SECONDS = 10
 TOP = 5
+TOWER_METRICS = ("flotilla_tower_seconds_count", "flotilla_tower_seconds_sum")
 BINARY = os.environ.get("FLOTILLA_BIN", "flotilla")
 
 
@@ -34,8 +38,11 @@ class Server:
         self.process.communicate()
 
     def metric(self, name):
-        metrics = requests.get(f"{self.url}/metrics", timeout=REQUEST_SECONDS).text
-        return int(re.search(rf"^{name}\b\S* (\d+)", metrics, re.MULTILINE)[1])
+        return int(self._metrics(name)[0])
+
+    def _metrics(self, *names: str) -> list[float]:
+        text = requests.get(f"{self.url}/metrics", timeout=REQUEST_SECONDS).text
+        return [sum(map(float, re.findall(rf"^{name}(?:\{{.*\}})? (\S+)", text, re.MULTILINE))) for name in names]
 
     def force(self, groups):
         """Sends all (prompts, continuation) pairs at once. Returns the best tokens at every step of every prompt."""
@@ -52,15 +59,46 @@ class Server:
     def score(self, prompt):
         """Returns the best tokens at every position of the prompt but the first."""
         (choice,) = self._complete([prompt], max_tokens=1, prompt_logprobs=TOP)
-        entries = choice["prompt_logprobs"][1:]
-        return [_best({token: value["logprob"] for token, value in entry.items()}) for entry in entries]
+        return _best_in_prompt(choice)
+
+    def score_chat(self, parts: list[dict[str, Any]], continuation: list[int]) -> tuple[list[int], list[Any]]:
+        """Returns the prompt and the forced continuation, and the best tokens at every position but the first."""
+        options = {"forced_token_ids": continuation, "prompt_logprobs": TOP, "logprobs": True, "top_logprobs": TOP}
+        answer = self._chat(parts, max_tokens=len(continuation), **options)
+        (choice,) = answer["choices"]
+        assert choice["token_ids"] == continuation
+        steps = [{top["token"]: top["logprob"] for top in it["top_logprobs"]} for it in choice["logprobs"]["content"]]
+        return answer["prompt_token_ids"] + continuation, _best_in_prompt(answer) + list(map(_best, steps))
+
+    def tower_seconds(self, picture: dict[str, Any]) -> float:
+        """What the worker took to encode a picture that it has not seen. Its report may come after the answer."""
+        count, seconds = self._metrics(*TOWER_METRICS)
+        self._chat([picture], max_tokens=1)
+        deadline = time.monotonic() + REPORT_SECONDS
+        while (after := self._metrics(*TOWER_METRICS))[0] == count:
+            assert time.monotonic() < deadline, "no encoding was reported"
+            time.sleep(0.05)
+        assert after[0] == count + 1
+        return after[1] - seconds
+
+    def _chat(self, parts: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
+        return self._post("chat/completions", messages=[{"role": "user", "content": parts}], **options)
 
     def _complete(self, prompts, **options):
-        body = {"prompt": prompts, "temperature": 0, "ignore_eos": True, **options}
+        choices = self._post("completions", prompt=prompts, **options)["choices"]
+        return sorted(choices, key=lambda choice: choice["index"])
+
+    def _post(self, route: str, **options: Any) -> dict[str, Any]:
+        body = {"temperature": 0, "ignore_eos": True, **options}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        response = requests.post(f"{self.url}/v1/completions", json=body, timeout=REQUEST_SECONDS)
+        response = requests.post(f"{self.url}/v1/{route}", json=body, timeout=REQUEST_SECONDS)
         assert response.ok, response.text
-        return sorted(response.json()["choices"], key=lambda choice: choice["index"])
+        return response.json()
+
+
+def _best_in_prompt(scored: dict[str, Any]) -> list[Any]:
+    entries = scored["prompt_logprobs"][1:]
+    return [_best({token: value["logprob"] for token, value in entry.items()}) for entry in entries]
 
 
 def _best(logprobs):

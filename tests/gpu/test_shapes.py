@@ -2,10 +2,11 @@
 
 Each benchmark shape, and each one in `shapes/`, is cut to four layers and given random weights. Random tokens are
 forced through Flotilla, and its logprobs may stray from `transformers` in float32 only about as far as `transformers`
-in bfloat16 does.
+in bfloat16 does. A shape with a vision tower keeps all of it, and is also given pictures.
 """
 
 import random
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ LONG_PROMPT = 8_192
 FLAGS = "--max-model-len 9216 --max-num-seqs 256 --gpu-memory-utilization 0.25"
 # Sequences that share a request share their forced tokens, so a batch is spread over several.
 REQUESTS = 8
+TIMED_PICTURES = 9
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +44,17 @@ def engines(shape, pytestconfig):
 def draw(shape, request):
     """Draws tokens, differently in each test so that none finds its prompts in the prefix cache."""
     source = random.Random(request.node.name)
-    return lambda least, most: source.choices(range(shape["vocab_size"]), k=source.randint(least, most))
+    # A picture's markers, which come among the last tokens, stand for themselves only beside one.
+    markers = [shape[key] for key in shape if key.startswith(("image_", "video_", "vision_")) and key.endswith("_id")]
+    tokens = range(min(markers) if markers else shape["vocab_size"])
+    return lambda least, most: source.choices(tokens, k=source.randint(least, most))
 
 
 @pytest.fixture
 def judge(engines, table, request):
-    def apply_rule(sequences, starts, best):
+    def apply_rule(sequences, starts, best, picture=None):
         ids, logprobs = ([[pair[part] for pair in row] for row in best] for part in (0, 1))
-        ours, theirs = engines[1].errors(sequences, starts, ids, logprobs)
+        ours, theirs = engines[1].errors(sequences, starts, ids, logprobs, picture)
         cells = [
             f"{our:.4f} / {their:.4f}" for our, their in zip(vars(ours).values(), vars(theirs).values(), strict=True)
         ]
@@ -85,3 +90,30 @@ def test_prefill_8192(engines, draw, judge):
     server, _ = engines
     prompt = draw(LONG_PROMPT, LONG_PROMPT)
     judge([prompt], [1], server.score(prompt))
+
+
+@pytest.mark.tower
+def test_picture(engines, draw, judge) -> None:
+    """Each of a picture's positions shows its own features. The decoded tokens show how rope goes on after it."""
+    from picture import Picture
+
+    server, _ = engines
+    picture = Picture(0)
+    before, after = ({"type": "text", "text": " ".join(f"t{token}" for token in draw(20, 20))} for _ in range(2))
+    sequence, best = server.score_chat([before, picture.part(), after], draw(512, 512))
+    judge([sequence], [1], best, picture)
+
+
+@pytest.mark.tower
+def test_tower_speed(engines, record_property, pytestconfig) -> None:
+    from picture import SIDE, Picture
+    from reference import WARM_UP_RUNS
+
+    server, reference = engines
+    times = [server.tower_seconds(Picture(1 + seed).part()) for seed in range(WARM_UP_RUNS + TIMED_PICTURES)]
+    ours, theirs = statistics.median(times[WARM_UP_RUNS:]), reference.tower_seconds(Picture(1), TIMED_PICTURES)
+    report = f"a {SIDE} x {SIDE} picture takes {1000 * ours:.1f} ms in Flotilla, {1000 * theirs:.1f} ms in transformers"
+    record_property("tower", report)
+    if pytestconfig.getoption("device") == "cpu":
+        pytest.skip(f"the comparison is for a GPU: {report}")
+    assert 0 < ours <= theirs, report
