@@ -18,14 +18,35 @@ pub struct AttentionShape {
     pub rope_size: usize,
     /// The values are followed by one gate for each output, whose sigmoid multiplies it.
     pub gated: bool,
+    pub cache: CacheFormat,
+}
+
+/// How keys and values are kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheFormat {
+    /// In the type of the activations.
+    #[default]
+    Wide,
+    /// Divided by their pool's [`CacheScales`], and rounded to E4M3.
+    Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CacheScales {
+    pub key: f32,
+    pub value: f32,
+}
+
+impl CacheScales {
+    pub const ONE: Self = Self { key: 1.0, value: 1.0 };
 }
 
 impl AttentionShape {
     /// Causal, with rope over whole heads and the usual scale.
     pub fn plain(query_heads: usize, kv_heads: usize, head_size: usize) -> Self {
         let scale = (head_size as f32).sqrt().recip();
-        let (reach, rope_size) = (Reach::All, head_size);
-        Self { query_heads, kv_heads, head_size, scale, reach, sharpening: None, rope_size, gated: false }
+        let (reach, rope_size, cache) = (Reach::All, head_size, CacheFormat::Wide);
+        Self { query_heads, kv_heads, head_size, scale, reach, sharpening: None, rope_size, gated: false, cache }
     }
 
     pub fn input_width(&self) -> usize {

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::{
-    AttentionShape, Batch, DeltaShape, DeltaWeights, Exchange, Expansion, ExpertCounts, ExpertShape, ExpertWeights,
-    HeldExpert, LatentShape, Result, RopeShape, Sampled, Slot, StateId, StoredBlock, WeightBlock, WideNorm,
+    AttentionShape, Batch, CacheScales, DeltaShape, DeltaWeights, Exchange, Expansion, ExpertCounts, ExpertShape,
+    ExpertWeights, HeldExpert, LatentShape, Result, RopeShape, Sampled, Slot, StateId, StoredBlock, WeightBlock,
+    WideNorm,
 };
 
 /// The sizes that a back end reserves for, so that no step allocates on the device.
@@ -87,6 +88,14 @@ pub enum Update {
     Add,
 }
 
+/// Which row of another buffer each token row takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowOrder {
+    Same,
+    /// The one that the batch's [`crate::Drafting::sources`] names.
+    Sources,
+}
+
 /// Values from the host for consecutive token rows.
 #[derive(Clone, Copy)]
 pub struct Overlay<'a> {
@@ -145,6 +154,9 @@ pub trait Backend: Sized + 'static {
     /// None where memory is the host's, and pools are committed as they are touched.
     fn memory(&self) -> Result<Option<Memory>>;
 
+    /// The most that a span will hold, up to [`crate::MAX_DRAFTS`]. Call it before any attention or delta net is made.
+    fn expect_drafts(&mut self, drafts: usize);
+
     /// Stacks blocks of `columns` columns, top to bottom.
     fn matrix(&mut self, columns: usize, blocks: &[WeightBlock<'_>]) -> Result<Self::Matrix>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
@@ -162,6 +174,8 @@ pub trait Backend: Sized + 'static {
     /// The bytes of one page in one layer.
     fn page_bytes(&self, attention: &Self::Attention) -> usize;
     fn kv_pool(&mut self, attention: &Self::Attention, pages: usize) -> Result<Self::KvPool>;
+    /// For an FP8 pool, before it is used. They start as [`CacheScales::ONE`].
+    fn scale_cache(&mut self, pool: &mut Self::KvPool, scales: CacheScales);
     fn delta(&mut self, shape: DeltaShape) -> Result<Self::Delta>;
     /// The bytes of one state in one layer, with what its convolution remembers.
     fn state_bytes(&self, delta: &Self::Delta) -> usize;
@@ -188,6 +202,8 @@ pub trait Backend: Sized + 'static {
 
     /// Sets the token counts that a slot's penalties use. Call it between steps.
     fn reset_counts(&mut self, slot: Slot, prompt: &[u32], generated: &[u32]) -> Result<()>;
+    /// Adds generated tokens to those counts. Call it between steps.
+    fn add_counts(&mut self, slot: Slot, generated: &[u32]) -> Result<()>;
     fn begin(&mut self, batch: &Batch<'_>) -> Result<()>;
 
     /// Looks up the batch's tokens in a table whose first row is `first_token`. A token outside it gives zeros.
@@ -201,6 +217,16 @@ pub trait Backend: Sized + 'static {
     /// The overlays' rows are as wide as `hidden`. Never part of a graph.
     fn overlay(&mut self, overlays: &[Overlay<'_>], update: Update, hidden: &mut Self::Activations) -> Result<()>;
     fn normalise(&mut self, hidden: &Self::Activations, norm: &Norm<Self>, out: &mut Self::Normed) -> Result<()>;
+    /// Copies rows, through the norm if there is one, into the columns of `out` from `first_column` on. That and the
+    /// width of `from` are multiples of 8.
+    fn copy_rows(
+        &mut self,
+        from: &Self::Activations,
+        order: RowOrder,
+        norm: Option<&Norm<Self>>,
+        out: &mut Self::Activations,
+        first_column: usize,
+    ) -> Result<()>;
     fn project(&mut self, input: &Self::Normed, linear: &Linear<Self>, out: &mut Self::Activations) -> Result<()>;
     /// `linear` holds the gate's rows and then the up rows. `scratch` is as wide as both.
     fn project_gated(

@@ -24,9 +24,23 @@ pub struct Batch<'a> {
     pub spans: Vec<Span<'a>>,
     /// Empty except in the last stage.
     pub outputs: Vec<Output<'a>>,
-    /// Pads the token rows and the outputs to a graph's size. Every span must then hold one token, and there
+    /// Pads the token rows and the outputs to a graph's size. Every span must then take the decode path, and there
     /// may be no span at all.
     pub graph_size: Option<usize>,
+    pub drafting: Drafting,
+}
+
+/// The most draft tokens that follow a sequence's last certain one.
+pub const MAX_DRAFTS: usize = 7;
+
+/// Only for a back end that has been told to [`crate::Backend::expect_drafts`].
+#[derive(Clone, Debug, Default)]
+pub struct Drafting {
+    /// Spans of a token and up to the expected drafts take the decode path too, and a sequence's next span may then
+    /// start anywhere after the first of those tokens. A graph holds only for the value that it was recorded with.
+    pub short_spans: bool,
+    /// For [`crate::RowOrder::Sources`]: one for each token row, or empty.
+    pub sources: Vec<usize>,
 }
 
 /// Consecutive tokens of one sequence.
@@ -115,6 +129,8 @@ pub struct Output<'a> {
     pub slot: Option<Slot>,
     /// How many alternatives to report with the logprob, at most [`Output::MAX_TOP_LOGPROBS`].
     pub logprobs: Option<usize>,
+    /// The slot records nothing, and its penalties also count these generated tokens, at most [`MAX_DRAFTS`].
+    pub tentative: Option<&'a [u32]>,
 }
 
 impl Output<'_> {

@@ -15,20 +15,23 @@ mod packed;
 mod sheets;
 mod weights;
 
-pub use attention::{AttentionShape, Expansion, LatentShape, Reach, RopeShape, Sharpening, SparseBlocks, WideNorm};
+pub use attention::{
+    AttentionShape, CacheFormat, CacheScales, Expansion, LatentShape, Reach, RopeShape, Sharpening, SparseBlocks,
+    WideNorm,
+};
 pub use backend::{
-    Backend, Capacity, ExchangeTime, Gate, LatentInputs, Linear, Memory, Norm, NormKind, Overlay, Residual, StepTicket,
-    Update,
+    Backend, Capacity, ExchangeTime, Gate, LatentInputs, Linear, Memory, Norm, NormKind, Overlay, Residual, RowOrder,
+    StepTicket, Update,
 };
 pub use bandwidth::memory_bandwidth;
 pub use batch::{
-    Batch, Choice, Cross, Filters, Input, Output, PAGE_TOKENS, PageId, Penalties, RopePositions, Sampled, Sight, Slot,
-    Span, StateId,
+    Batch, Choice, Cross, Drafting, Filters, Input, MAX_DRAFTS, Output, PAGE_TOKENS, PageId, Penalties, RopePositions,
+    Sampled, Sight, Slot, Span, StateId,
 };
 pub use delta::{DeltaShape, DeltaWeights};
 pub use error::{Error, Result};
 pub use experts::{Exchange, ExpertCounts, ExpertGroups, ExpertShape, ExpertWeights, HeldExpert, Routing, Scoring};
 pub use inspect::Inspect;
-pub use sheets::{Activation, Columns, HostRows, Segment, SheetAttentionShape, Sheets, Tap};
 pub use packed::{Codes, Groups, INT4_GROUP, PackedBlock, Quantisation};
+pub use sheets::{Activation, Columns, HostRows, Segment, SheetAttentionShape, Sheets, Tap};
 pub use weights::{Dtype, StoredBlock, WeightBlock};

@@ -190,7 +190,7 @@ impl Quantisation {
 }
 
 /// Ties go to the even code.
-fn nearest_fp8(value: f32) -> u8 {
+pub(crate) fn nearest_fp8(value: f32) -> u8 {
     let (sign, magnitude) = ((value.to_bits() >> 24) as u8 & 0x80, value.abs().min(LARGEST_FP8));
     if magnitude < 1.0 / 64.0 {
         return sign | (magnitude * 512.0).round_ties_even() as u8;

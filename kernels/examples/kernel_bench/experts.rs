@@ -2,8 +2,8 @@
 
 use flotilla_kernels::cuda::{CudaBackend as Cuda, Tuning};
 use flotilla_kernels::{
-    Backend, Batch, Capacity, Dtype, ExpertShape, ExpertWeights, HeldExpert, Input, Norm, NormKind, PageId, Residual,
-    Result, Routing, Scoring, Span,
+    Backend, Batch, Capacity, Dtype, ExpertShape, ExpertWeights, HeldExpert, Input, Norm, NormKind, PageId,
+    Quantisation, Residual, Result, Routing, Scoring, Span,
 };
 
 use crate::floor_seconds;
@@ -32,14 +32,15 @@ const SHAPE: ExpertShape = ExpertShape {
     },
 };
 
-pub fn report(sweeping: bool) -> Result<()> {
+pub fn report(sweeping: bool, packed: Option<Quantisation>) -> Result<()> {
     let ExpertShape { hidden_size, intermediate_size: inner, routing, .. } = SHAPE;
     let backend = &mut Cuda::new(0, Dtype::Bf16, CAPACITY)?;
-    let mut experts = backend.experts(SHAPE)?;
+    let mut experts = backend.experts(ExpertShape { packed: packed.is_some(), ..SHAPE })?;
     for slot in 0..SHAPE.slots {
         let [gate, up] = [0, 1].map(|part| random_block(3 * slot as u64 + part, (inner, hidden_size)));
         let down = random_block(3 * slot as u64 + 2, (hidden_size, inner));
-        backend.load_expert(&mut experts, slot, ExpertWeights { gate, up, down })?;
+        let weights = ExpertWeights { gate, up, down };
+        backend.load_expert(&mut experts, slot, packed.map_or(weights, |to| weights.quantised(to)))?;
     }
     let mut routers = Vec::new();
     for layer in 0..LAYERS {
@@ -55,6 +56,7 @@ pub fn report(sweeping: bool) -> Result<()> {
     let (ids, pages): (Vec<u32>, _) = ((0..CAPACITY.tokens as u32).collect(), [PageId(0); 512]);
 
     println!("\nThe experts of qwen3-30b-a3b: microseconds (floor)\n| Tokens | Distinct experts | Layer |");
+    let (bytes, time) = packed.map_or((1.0, 1.0), crate::packed::shares);
     let usual = Tuning::default().expert_tile_room;
     for tokens in TOKENS {
         let spans = vec![Span::new(Input::Tokens(&ids[..tokens]), 0, &pages)];
@@ -84,7 +86,7 @@ pub fn report(sweeping: bool) -> Result<()> {
             let after = backend.expert_counts(&routers[0])?;
             let distinct = (after.used - before.used) as f64 / (after.steps - before.steps) as f64;
             let size = (3 * hidden_size * inner) as f64;
-            let floor = floor_seconds(distinct * size, (tokens * routing.chosen) as f64 * size);
+            let floor = floor_seconds(distinct * size * bytes, (tokens * routing.chosen) as f64 * size * time);
             if room == usual {
                 print!(" {distinct:.0} | {:.1} ({:.1}) |", seconds * 1e6, floor * 1e6);
             } else {

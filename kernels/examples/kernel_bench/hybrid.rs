@@ -1,5 +1,7 @@
 //! The mixers of `qwen3.5-9b`, and its tower's attention over a picture of 1,024 × 1,024.
 
+use std::time::Instant;
+
 use flotilla_kernels::cuda::CudaBackend as Cuda;
 use flotilla_kernels::{
     AttentionShape, Backend, Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Input, Inspect, Norm, NormKind,
@@ -13,6 +15,7 @@ const CAPACITY: Capacity = Capacity { tokens: 8192, sequences: 256, context: CON
 const PAGES: usize = 256 * 1024 / PAGE_TOKENS;
 /// Enough that their pools do not fit in the cache, except for one short sequence.
 const LAYERS: usize = 4;
+const STATE_LAYERS: usize = 24;
 
 /// A run of normal values, repeated, since drawing all of them would take seconds.
 fn normal(count: usize) -> Vec<f32> {
@@ -20,11 +23,22 @@ fn normal(count: usize) -> Vec<f32> {
     run.into_iter().cycle().take(count).collect()
 }
 
-fn time(backend: &mut Cuda, batch: &Batch<'_>, mut layer: impl FnMut(&mut Cuda, usize) -> Result<()>) -> Result<f64> {
+type Graph = <Cuda as Backend>::Graph;
+
+fn record(
+    backend: &mut Cuda,
+    batch: &Batch<'_>,
+    layers: usize,
+    mut layer: impl FnMut(&mut Cuda, usize) -> Result<()>,
+) -> Result<Graph> {
     backend.begin(batch)?;
     layer(backend, 0)?;
-    let graph = backend.capture(|backend| (0..LAYERS).try_for_each(|number| layer(backend, number)))?;
-    wait(backend)?;
+    let graph = backend.capture(|backend| (0..layers).try_for_each(|number| layer(backend, number)))?;
+    wait(backend).map(|()| graph)
+}
+
+fn time(backend: &mut Cuda, batch: &Batch<'_>, layer: impl FnMut(&mut Cuda, usize) -> Result<()>) -> Result<f64> {
+    let graph = record(backend, batch, LAYERS, layer)?;
     Ok(median_seconds(backend, batch, |backend| backend.replay(&graph))? / LAYERS as f64)
 }
 
@@ -42,27 +56,39 @@ pub fn report() -> Result<()> {
     let [mut projected, mut qkv] = [backend.activations(net.input_width())?, backend.activations(heads.input_width())?];
     backend.write_activations(&mut projected, &normal(CAPACITY.tokens * net.input_width()))?;
     backend.write_activations(&mut qkv, &normal(CAPACITY.tokens * heads.input_width()))?;
-    let (mut out, mut pools) = (backend.activations(4096)?, Vec::new());
-    for _ in 0..LAYERS {
-        pools.push((backend.state_pool(&delta, CAPACITY.sequences)?, backend.kv_pool(&attention, PAGES)?));
-    }
+    let mut out = backend.activations(4096)?;
+    let mut pools = (0..LAYERS).map(|_| backend.kv_pool(&attention, PAGES)).collect::<Result<Vec<_>>>()?;
+    let mut states =
+        (0..STATE_LAYERS).map(|_| backend.state_pool(&delta, CAPACITY.sequences)).collect::<Result<Vec<_>>>()?;
 
     println!("\nqwen3.5-9b: microseconds (floor)\n| Sequences × tokens, context | Delta net | Attention |");
     let (ids, pages): (_, Vec<_>) = ([0; CAPACITY.tokens], (0..PAGES as u32).map(PageId).collect());
     for Work { sequences, tokens, context } in WORK {
-        let span = |(state, pages)| Span {
-            state: StateId(state),
-            ..Span::new(Input::Tokens(&ids[..tokens]), context - tokens, pages)
+        let batch_at = |position: usize| {
+            let span = |(state, pages)| Span {
+                state: StateId(state),
+                ..Span::new(Input::Tokens(&ids[..tokens]), position, pages)
+            };
+            let spans = (0..).zip(pages.chunks(context.div_ceil(PAGE_TOKENS))).take(sequences).map(span).collect();
+            Batch { spans, ..Batch::default() }
         };
-        let spans = (0..).zip(pages.chunks(context.div_ceil(PAGE_TOKENS))).take(sequences).map(span).collect();
-        let batch = Batch { spans, ..Batch::default() };
-        let recur = time(backend, &batch, |backend, layer| {
-            backend.recur(&delta, &weights, &mut projected, &mut pools[layer].0, &mut out)
+        let batch = batch_at(context - tokens);
+        let graph = record(backend, &batch, STATE_LAYERS, |backend, layer| {
+            backend.recur(&delta, &weights, &mut projected, &mut states[layer], &mut out)
         })?;
+        // A state is written only now and then, so a decoding sequence has to move on.
+        let positions: Vec<_> = if tokens == 1 { (context - 32..context).collect() } else { vec![0; 2] };
+        let started = Instant::now();
+        for &position in &positions {
+            backend.begin(&batch_at(position))?;
+            backend.replay(&graph)?;
+            wait(backend)?;
+        }
+        let recur = started.elapsed().as_secs_f64() / (positions.len() * STATE_LAYERS) as f64;
         let attend = time(backend, &batch, |backend, layer| {
-            backend.attend(&attention, Some(&rope), None, &mut qkv, &mut pools[layer].1, &mut out)
+            backend.attend(&attention, Some(&rope), None, &mut qkv, &mut pools[layer], &mut out)
         })?;
-        let moved = backend.state_bytes(&delta) + tokens * (net.input_width() + net.output_width());
+        let moved = 2 * net.key_size * net.output_width() + tokens * (net.input_width() + net.output_width());
         let pairs = tokens * (2 * context - tokens + 1) / 2;
         let [recur, recur_floor, attend, attend_floor] = [
             recur,

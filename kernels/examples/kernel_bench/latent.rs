@@ -12,6 +12,15 @@ use crate::{CONTEXT, Work, decode, floor_seconds};
 const WORK: [Work; 3] = [decode(1, CONTEXT), decode(64, 4096), Work { sequences: 1, tokens: 4096, context: 4096 }];
 const PAGES: usize = 64 * 4096 / PAGE_TOKENS;
 
+/// As many as the longest prompt has.
+fn random_rows(backend: &mut Cuda, seed: u64, width: usize) -> Result<<Cuda as Backend>::Activations> {
+    let (ids, pages): (Vec<u32>, _) = ((0..4096).collect(), [PageId(0); 4096 / PAGE_TOKENS]);
+    let (table, mut rows) = (random(backend, seed, (ids.len(), width))?.weight, backend.activations(width)?);
+    backend.begin(&Batch { spans: vec![Span::new(Input::Tokens(&ids), 0, &pages)], ..Batch::default() })?;
+    backend.embed(&table, 0, 1.0, &mut rows)?;
+    wait(backend).map(|()| rows)
+}
+
 pub fn report() -> Result<()> {
     println!("\nLatent attention: microseconds (floor)\n| Heads | Sequences × tokens, context | Layer |");
     for heads in [16, 128] {
@@ -22,8 +31,7 @@ pub fn report() -> Result<()> {
         let rope = backend.rope(RopeShape::single_axis(64), &[0.6, 0.8].repeat(CONTEXT * 32))?;
         let norm = Norm { kind: NormKind::Rms, weight: backend.vector(&[1.0; 512])?, bias: None, epsilon: 1e-6 };
         let expansion = Expansion { norm, weight: random(backend, 1, (heads * 256, 512))?.weight };
-        let mut queries = random(backend, 2, (capacity.tokens, heads * 192))?.weight;
-        let compressed = random(backend, 3, (capacity.tokens, 576))?.weight;
+        let (mut queries, compressed) = (random_rows(backend, 2, heads * 192)?, random_rows(backend, 3, 576)?);
         let (mut out, mut pool) = (backend.activations(heads * 128)?, backend.kv_pool(&attention, PAGES)?);
         let (ids, pages): (_, Vec<_>) = ([0; 4096], (0..PAGES as u32).map(PageId).collect());
         for Work { sequences, tokens, context } in WORK {

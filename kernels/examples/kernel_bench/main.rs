@@ -1,10 +1,12 @@
 //! Times each kernel at real sizes, beside its floor on an H100. `--library` adds the same with cuBLASLt alone, and
 //! `--sweep` searches for better ways to divide the streamed products. `--sparse` leaves out the dense shapes, and
 //! `--hybrid` times only Qwen3.5's mixers and its tower.
+//! `--packed` times FP8 and int4 weights instead.
 
 mod experts;
 mod hybrid;
 mod latent;
+mod packed;
 mod stack;
 mod sweep;
 
@@ -113,16 +115,19 @@ fn report(backend: &mut CudaBackend, stack: &mut Stack, sizes: &Sizes) -> Result
 
 fn main() -> Result<()> {
     let asked = |flag| std::env::args().any(|argument| argument == flag);
+    if asked("--packed") {
+        return packed::report(asked("--sweep"));
+    }
     hybrid::report()?;
     if asked("--hybrid") {
         return Ok(());
     }
-    experts::report(asked("--sweep"))?;
+    experts::report(asked("--sweep"), None)?;
     latent::report()?;
     for sizes in &SHAPES[..if asked("--sparse") { 1 } else { SHAPES.len() }] {
         let capacity = Capacity { tokens: 8192, sequences: 256, context: CONTEXT, vocabulary: sizes.vocabulary };
         let mut backend = CudaBackend::new(0, Dtype::Bf16, capacity)?;
-        let mut stack = Stack::new(&mut backend, sizes)?;
+        let mut stack = Stack::new(&mut backend, sizes, None)?;
         println!("\n{}: microseconds (floor)", sizes.name);
         report(&mut backend, &mut stack, sizes)?;
         if asked("--library") {

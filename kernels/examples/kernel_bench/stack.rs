@@ -5,7 +5,7 @@ use std::time::Instant;
 use flotilla_kernels::cuda::CudaBackend as Cuda;
 use flotilla_kernels::{
     AttentionShape, Backend, Batch, Choice, Filters, Gate, Input, Linear, Norm, NormKind, Output, PAGE_TOKENS, PageId,
-    Penalties, Residual, Result, RopeShape, Slot, Span, WeightBlock,
+    Penalties, Quantisation, Residual, Result, RopeShape, Slot, Span, WeightBlock,
 };
 
 use crate::{CONTEXT, Sizes, Work};
@@ -77,7 +77,12 @@ pub fn median_seconds(
 }
 
 impl Stack {
-    pub fn new(backend: &mut Cuda, sizes: &Sizes) -> Result<Self> {
+    pub fn new(backend: &mut Cuda, sizes: &Sizes, packed: Option<Quantisation>) -> Result<Self> {
+        let random = |backend: &mut Cuda, seed, size: (usize, usize)| {
+            let block = random_block(seed, size);
+            let weight = backend.matrix(size.1, &[packed.map_or(block, |to| block.quantised(to))])?;
+            Result::Ok(Linear { weight, bias: None, scale: 1.0 })
+        };
         let Sizes { query_heads, kv_heads, head_size, .. } = *sizes;
         let attention = backend.attention(AttentionShape::plain(query_heads, kv_heads, head_size))?;
         let mut layers = Vec::new();
@@ -114,6 +119,11 @@ impl Stack {
         };
         stack.fill_pools(backend)?;
         Ok(stack)
+    }
+
+    /// One of a layer's four.
+    pub fn weight(&self, index: usize) -> &<Cuda as Backend>::Matrix {
+        &self.layers[0].linears[index].weight
     }
 
     /// Zeros would run faster than real keys and values.
@@ -173,13 +183,20 @@ impl Stack {
                 filters,
                 noise_key,
             };
-            Output { row: sequence * tokens, choice, slot: Some(Slot(sequence as u32)), logprobs: None }
+            Output {
+                row: sequence * tokens,
+                choice,
+                slot: Some(Slot(sequence as u32)),
+                logprobs: None,
+                tentative: None,
+            }
         };
         let spans = ids.chunks(tokens).zip(sequence_pages).map(span).collect();
         let batch = Batch {
             spans,
             outputs: (0..sequences).map(output).collect(),
             graph_size: (tokens == 1).then_some(sequences),
+            ..Batch::default()
         };
         act(self, &batch)
     }

@@ -160,3 +160,77 @@ impl Coded {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::buffer::Rows;
+    use crate::cpu::matrix::Matrix;
+    use crate::cpu::product::Product;
+    use crate::cpu::simd::InstructionSet;
+    use crate::cpu::tests::{assert_close, random};
+    use crate::{Groups, PackedBlock, Quantisation};
+
+    const ROWS: usize = 21;
+    const COLUMNS: usize = 150;
+    const GROUPS: usize = 6;
+
+    #[test]
+    fn a_stack_of_every_format_equals_the_definition() {
+        let bytes: Vec<u8> = (0..ROWS * (COLUMNS + 5)).map(|index| (index * 37 % 251) as u8 & 0xBF).collect();
+        let (scales, offsets) = (random(1, ROWS * GROUPS), random(2, ROWS * GROUPS));
+        let listed: Vec<u32> = (0..COLUMNS as u32).map(|column| column * column % 6).collect();
+        let groupings = [Groups::Even { columns: 32, skipped: 20 }, Groups::Listed(&listed), Groups::Whole];
+        let plain = WeightBlock::Random { rows: 3, seed: 1, std: 1.0, first_index: 0, row_stride: COLUMNS };
+        let mut blocks = vec![plain, plain.quantised(Quantisation::Fp8), plain.quantised(Quantisation::Int4)];
+        let mut weights: Vec<Vec<f32>> = (0..3).map(|row| plain_row(&plain, row, COLUMNS)).collect();
+        for to in [Quantisation::Fp8, Quantisation::Int4] {
+            for row in (0..3).map(|row| to.round(&plain_row(&plain, row, COLUMNS))) {
+                let (codes, groups, scales, offsets) = (to.codes(), to.groups(), &row.scales, Some(&row.offsets[..]));
+                let block = PackedBlock { codes, bytes: &row.codes, rows: 1, row_stride: 0, groups, scales, offsets };
+                weights.push((0..COLUMNS).map(|column| block.weight(0, column)).collect());
+            }
+        }
+        for (index, codes) in Codes::ALL.into_iter().enumerate() {
+            let (groups, offsets, row_stride) =
+                (groupings[index % 3], (index % 2 == 1).then_some(&offsets[..]), COLUMNS + 5);
+            let block = PackedBlock { codes, bytes: &bytes, rows: ROWS, row_stride, groups, scales: &scales, offsets };
+            blocks.push(WeightBlock::Packed(block));
+            weights.extend((0..ROWS).map(|row| (0..COLUMNS).map(|column| block.weight(row, column)).collect()));
+        }
+
+        let mut team = Team::new(2).unwrap();
+        let matrix = Matrix::new(&mut team, None, COLUMNS, &blocks).unwrap();
+        for (row, expected) in weights.iter().enumerate() {
+            let mut actual = [0.0; COLUMNS];
+            matrix.read_row(row, &mut actual);
+            assert_eq!(&actual[..], expected, "row {row}");
+        }
+        let input: Vec<f32> = random(3, 7 * COLUMNS).into_iter().map(|value| value / 64.0).collect();
+        for instructions in [InstructionSet::Portable, InstructionSet::detect()] {
+            let mut out = Rows::new(7, weights.len()).unwrap();
+            Product::plain(&input, &matrix).write(&mut team, instructions, &mut out);
+            for (row, input) in input.chunks(COLUMNS).enumerate() {
+                let dot = |weights: &Vec<f32>| weights.iter().zip(input).map(|(w, x)| w * x).sum::<f32>();
+                assert_close(out.row(row), &weights.iter().map(dot).collect::<Vec<_>>(), 1e-4);
+            }
+        }
+    }
+
+    #[test]
+    fn a_block_without_a_code_or_a_scale_for_each_weight_is_refused() {
+        let (codes, bytes, groups) = (Codes::Int4, &[0; 8][..], Groups::Even { columns: 2, skipped: 0 });
+        let sound = PackedBlock { codes, bytes, rows: 2, row_stride: 4, groups, scales: &[1.0; 4], offsets: None };
+        let loads = |block| Matrix::new(&mut Team::new(1).unwrap(), None, 4, &[WeightBlock::Packed(block)]).is_ok();
+        assert!(loads(sound));
+        for flawed in [
+            PackedBlock { bytes: &bytes[1..], ..sound },
+            PackedBlock { scales: &[1.0; 2], ..sound },
+            PackedBlock { offsets: Some(&[1.0; 2]), ..sound },
+            PackedBlock { groups: Groups::Even { columns: 0, skipped: 0 }, ..sound },
+            PackedBlock { groups: Groups::Listed(&[0, 1, 2, 0]), ..sound },
+        ] {
+            assert!(!loads(flawed));
+        }
+    }
+}

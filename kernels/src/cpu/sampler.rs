@@ -250,7 +250,7 @@ mod tests {
     }
 
     fn choose(sampler: &Sampler, draw: Draw, logits: &[f32]) -> u32 {
-        sampler.choose(&Request { method: Method::Draw(draw), slot: Some(Slot(0)), logprobs: None }, logits).token
+        sampler.choose(&Request { method: Method::Draw(draw), slot: Some(Slot(0)), logprobs: None, tentative: None }, logits).token
     }
 
     /// Requires each count to lie within 4.5 standard deviations of its expectation.
@@ -336,7 +336,7 @@ mod tests {
         let mut sampler = Sampler::new(1);
         sampler.reset_counts(Slot(0), &[4], &[4]);
         sampler.reset_counts(Slot(0), &[0, 1, 2], &[2, 3]);
-        sampler.record(&Request { method: Method::Forced(3), slot: Some(Slot(0)), logprobs: None }, 3);
+        sampler.record(&Request { method: Method::Forced(3), slot: Some(Slot(0)), logprobs: None, tentative: None }, 3);
         let penalties = Some(Penalties { repetition: 2.0, presence: 0.5, frequency: 0.25 });
         let scores = Draw { penalties, ..greedy() }.scores(&[4.0, -4.0, 4.0, 4.0, 4.0], Some(&sampler.slots[0]));
         assert_eq!(scores, [2.0, -8.0, 1.25, 1.0, 4.0]);
@@ -347,7 +347,7 @@ mod tests {
     fn logprobs_cover_the_whole_head_unmodified() {
         let method = Method::Draw(Draw { vocabulary_size: 3, biases: vec![(0, 9.0)], ..greedy() });
         let logits = [0.1, 0.2, 0.2, 0.5f32].map(|p| p.ln() + 3.0);
-        let sampled = Sampler::new(0).choose(&Request { method, slot: None, logprobs: Some(3) }, &logits);
+        let sampled = Sampler::new(0).choose(&Request { method, slot: None, logprobs: Some(3), tentative: None }, &logits);
         let (tokens, logprobs): (Vec<u32>, Vec<f32>) = sampled.top.into_iter().unzip();
         assert_eq!((sampled.token, tokens), (0, vec![3, 1, 2]));
         assert_close(&logprobs, &[0.5, 0.2, 0.2].map(f32::ln), 1e-6);

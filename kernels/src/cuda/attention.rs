@@ -10,7 +10,7 @@ use super::memory::{Address, DeviceBuffer};
 use super::norm::Norm;
 use super::rope::Rope;
 use super::tensors::{Tensor, address_or_null};
-use crate::{AttentionShape, Error, Reach, Result};
+use crate::{AttentionShape, CacheFormat, CacheScales, Error, Reach, Result};
 
 /// Where the current batch's `AttentionWork` lies on the device.
 #[derive(Clone, Copy, Default)]
@@ -23,9 +23,20 @@ pub struct StagedWork {
     pub item_count: usize,
     pub tiles: Address,
     pub tile_count: usize,
+    /// An item may have several tokens.
+    pub short_spans: bool,
 }
 
-pub struct KvPool(pub(super) DeviceBuffer);
+pub struct KvPool {
+    pub(super) pages: DeviceBuffer,
+    pub(super) scales: CacheScales,
+}
+
+impl KvPool {
+    pub(super) fn new(device: &Rc<Device>, bytes: usize) -> Result<Self> {
+        Ok(Self { pages: DeviceBuffer::zeroed(device, bytes)?, scales: CacheScales::ONE })
+    }
+}
 
 /// What one layer's attention reads and writes.
 pub struct Operands<'a> {
@@ -57,6 +68,7 @@ struct Arguments {
     query_epsilon: f32,
     key_epsilon: f32,
     sharpening: f32,
+    scales: [f32; 2],
     window: i32,
     tile_count: i32,
     last_place: u32,
@@ -94,14 +106,15 @@ pub struct HeadAttention {
 }
 
 struct Decode {
-    kernel: Kernel,
+    /// For one token and, where there are drafts, for several; each with its blocks an item.
+    kernels: Vec<(Kernel, usize)>,
     partials: DeviceBuffer,
     arrivals: DeviceBuffer,
 }
 
-/// The decode kernel gives a block at most 16 query heads of one KV head.
-pub fn blocks_an_item(shape: &AttentionShape) -> usize {
-    shape.kv_heads * (shape.query_heads / shape.kv_heads).div_ceil(16)
+/// The decode kernel gives a block at most 16 queries of one KV head.
+pub fn blocks_an_item(shape: &AttentionShape, tokens: usize) -> usize {
+    shape.kv_heads * (tokens * shape.query_heads / shape.kv_heads).div_ceil(16)
 }
 
 /// How many decode items keep the card's memory busy.
@@ -110,14 +123,23 @@ pub fn busy_items(device: &Device, blocks_an_item: usize) -> usize {
 }
 
 impl HeadAttention {
-    pub(super) fn new(device: &Rc<Device>, shape: AttentionShape, hopper: bool, busy_items: usize) -> Result<Self> {
+    pub(super) fn new(
+        device: &Rc<Device>,
+        shape: AttentionShape,
+        hopper: bool,
+        drafts: usize,
+        busy_items: usize,
+    ) -> Result<Self> {
         let kind = AttentionKind { dtype: device.dtype, shape, within_sheets: false, hopper };
         let prompts = Self::for_prompts(device, kind)?;
         let partial_bytes = (catalog::padded_head_size(&shape) + 4) * size_of::<f32>();
+        let longest = if shape.reach == Reach::Cross { 1 } else { 1 + drafts };
+        let kernel =
+            |tokens| (Kernel::new(device, c"decode_attention", kind.decode(tokens)), blocks_an_item(&shape, tokens));
         let decode = Decode {
-            kernel: Kernel::new(device, c"decode_attention", kind.decode()),
-            partials: DeviceBuffer::zeroed(device, busy_items * shape.query_heads * partial_bytes)?,
-            arrivals: DeviceBuffer::zeroed(device, busy_items * blocks_an_item(&shape) * size_of::<u32>())?,
+            kernels: (longest > 1).then_some(1).into_iter().chain([longest]).map(kernel).collect(),
+            partials: DeviceBuffer::zeroed(device, busy_items * longest * shape.query_heads * partial_bytes)?,
+            arrivals: DeviceBuffer::zeroed(device, busy_items * blocks_an_item(&shape, longest) * size_of::<u32>())?,
         };
         Ok(Self { decode: Some(decode), ..prompts })
     }
@@ -155,6 +177,7 @@ impl HeadAttention {
         assert!(head_norms.iter().flatten().all(|norm| norm.weight.width == head_size));
         let [query_norm, key_norm] = head_norms.map(|norm| address_or_null(norm.map(|norm| &norm.weight)));
         let [query_epsilon, key_epsilon] = head_norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon));
+        let scales = if self.shape.cache == CacheFormat::Fp8 { pool.scales } else { CacheScales::ONE };
         let (window, sparse_blocks) = match reach {
             Reach::All | Reach::Cross => (usize::MAX, [0; 5]),
             Reach::Window(tokens) | Reach::Chunk(tokens) => (tokens, [0; 5]),
@@ -162,7 +185,7 @@ impl HeadAttention {
         };
         Arguments {
             qkv: qkv.address(),
-            pool: pool.0.address,
+            pool: pool.pages.address,
             out: out.address(),
             rope: rope.map_or(0, Rope::address),
             places: work.places,
@@ -175,7 +198,8 @@ impl HeadAttention {
             partials: self.decode.as_ref().map_or(0, |decode| decode.partials.address),
             arrivals: self.decode.as_ref().map_or(0, |decode| decode.arrivals.address),
             axes: rope.map_or([[0; 2]; 2], |rope| rope.axes),
-            scale_log2: scale * std::f32::consts::LOG2_E,
+            scales: [scales.key, scales.value],
+            scale_log2: scales.key * scale * std::f32::consts::LOG2_E,
             query_epsilon,
             key_epsilon,
             sharpening: sharpening.map_or(0.0, |it| it.strength),
@@ -191,7 +215,8 @@ impl HeadAttention {
         assert!(operands.qkv.width == self.input_width && operands.out.width == self.shape.output_width());
         let (arguments, query_heads) = (self.arguments(work, operands), self.shape.query_heads);
         if let Some(decode) = self.decode.as_ref().filter(|_| work.item_count > 0) {
-            decode.kernel.launch(blocks_an_item(&self.shape), work.item_count, &arguments)?;
+            let (kernel, blocks) = &decode.kernels[usize::from(work.short_spans)];
+            kernel.launch(*blocks, work.item_count, &arguments)?;
         }
         if work.tile_count > 0 {
             self.store.launch(PROMPT_ROWS, work.tile_count, &arguments)?;

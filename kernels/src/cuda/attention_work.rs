@@ -12,7 +12,7 @@ use crate::{Batch, PAGE_TOKENS, PageId, Sight, Span};
 /// Merging shares costs about as much as reading this many pages.
 const LEAST_SHARE_PAGES: usize = 8;
 
-/// One share of a decoding sequence's pages.
+/// One share of a decoding sequence's pages, for its tokens from this row and position on.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct DecodeItem {
@@ -20,8 +20,9 @@ pub struct DecodeItem {
     /// Negative in padding.
     position: i32,
     first_page: u32,
-    share: u16,
-    shares: u16,
+    share: u8,
+    shares: u8,
+    tokens: u16,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -65,9 +66,9 @@ impl Division {
         self.decoding.clear();
     }
 
-    fn add_decoding(&mut self, row: usize, position: usize, first_page: usize) {
-        let (row, position, first_page) = (row as u32, position as i32, first_page as u32);
-        self.decoding.push(DecodeItem { row, position, first_page, share: 0, shares: 1 });
+    fn add_decoding(&mut self, rows: Range<usize>, position: usize, first_page: usize) {
+        let (row, position, first_page) = (rows.start as u32, position as i32, first_page as u32);
+        self.decoding.push(DecodeItem { row, position, first_page, share: 0, shares: 1, tokens: rows.len() as u16 });
     }
 
     /// Sequences are split only as far as it takes to make `busy_items` items, which is enough to fill the card.
@@ -81,7 +82,7 @@ impl Division {
         let share_pages = all_pages.div_ceil(busy_items).max(LEAST_SHARE_PAGES);
         self.items.clear();
         for item in &self.decoding {
-            let shares = (pages_through(item.position as usize) / share_pages).max(1) as u16;
+            let shares = (pages_through(item.position as usize) / share_pages).max(1) as u8;
             self.items.extend((0..shares).map(|share| DecodeItem { share, shares, ..*item }));
         }
         if let Some(size) = graph_size {
@@ -100,7 +101,7 @@ pub struct CrossWork {
 }
 
 impl CrossWork {
-    fn add(&mut self, span: &Span<'_>, pages: &mut Vec<PageId>) {
+    fn add(&mut self, span: &Span<'_>, decodes: bool, pages: &mut Vec<PageId>) {
         let (first_page, end) = (pages.len(), span.position + span.tokens());
         let (mut position, mut keys_end) = (span.position, 0);
         while position < end {
@@ -112,7 +113,9 @@ impl CrossWork {
             self.fed.resize(rows.end, fed.into());
             match keys.clone().next_back() {
                 None => {}
-                Some(last) if span.tokens() == 1 => self.division.add_decoding(rows.start, last, first_page),
+                Some(last) if decodes => {
+                    rows.for_each(|row| self.division.add_decoding(row..row + 1, last, first_page))
+                }
                 Some(last) => self.division.tiles.extend(tiles(rows, first_page, |_| last)),
             }
             (position, keys_end) = (run_end, keys_end.max(keys.end));
@@ -124,7 +127,8 @@ impl CrossWork {
 #[derive(Default)]
 pub struct AttentionWork {
     pub causal: Division,
-    /// Only in a model that has such layers.
+    /// These two only in a model that has such layers. Their kernels decode one token an item.
+    pub latent: Option<Division>,
     pub cross: Option<CrossWork>,
     pub pages: Vec<PageId>,
     /// Each row's, for rope.
@@ -132,27 +136,36 @@ pub struct AttentionWork {
 }
 
 impl AttentionWork {
-    pub fn plan(&mut self, batch: &Batch<'_>, busy_items: usize) {
+    /// Spans of up to `decoded_tokens` take the decode path.
+    pub fn plan(&mut self, batch: &Batch<'_>, decoded_tokens: usize, busy_items: usize) {
         self.pages.clear();
         self.places.clear();
         self.causal.clear();
+        self.latent.iter_mut().for_each(Division::clear);
         for span in &batch.spans {
             let (row, tokens, first_page) = (self.places.len(), span.tokens(), self.pages.len());
             self.pages.extend_from_slice(&span.pages[..(span.position + tokens).div_ceil(PAGE_TOKENS)]);
             self.places.extend((0..tokens).map(|index| rope::place(span.rope.of(span.position, index))));
-            if tokens == 1 {
-                self.causal.add_decoding(row, span.position, first_page);
-            } else {
-                self.causal.tiles.extend(tiles(row..row + tokens, first_page, |before| span.position + before));
+            let divisions = self.latent.iter_mut().map(|latent| (latent, 1)).chain([(&mut self.causal, tokens)]);
+            for (division, together) in divisions {
+                if tokens > decoded_tokens {
+                    division.tiles.extend(tiles(row..row + tokens, first_page, |before| span.position + before));
+                    continue;
+                }
+                for before in (0..tokens).step_by(together) {
+                    division.add_decoding(row + before..row + before + together, span.position + before, first_page);
+                }
             }
         }
-        self.causal.share_out(busy_items, batch.graph_size);
+        for division in self.latent.iter_mut().chain([&mut self.causal]) {
+            division.share_out(busy_items, batch.graph_size);
+        }
         let rows = batch.graph_size.unwrap_or(self.places.len());
         self.places.resize(rows, [0; 4]);
 
         let Some(cross) = &mut self.cross else { return };
         *cross = CrossWork::default();
-        batch.spans.iter().for_each(|span| cross.add(span, &mut self.pages));
+        batch.spans.iter().for_each(|span| cross.add(span, span.tokens() <= decoded_tokens, &mut self.pages));
         cross.division.share_out(busy_items, batch.graph_size);
         cross.windows.resize(rows, 0);
         cross.fed.resize(rows, 0);
@@ -172,7 +185,7 @@ mod tests {
                 let span = |&position| Span::new(Input::Tokens(&[1]), position, &pages);
                 let spans = positions.iter().map(span).collect();
                 let mut work = AttentionWork::default();
-                work.plan(&Batch { spans, graph_size: Some(positions.len()), ..Batch::default() }, busy_items);
+                work.plan(&Batch { spans, graph_size: Some(positions.len()), ..Batch::default() }, 1, busy_items);
 
                 let items = &work.causal.items;
                 for row in 0..positions.len() as u32 {

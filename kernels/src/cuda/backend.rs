@@ -9,8 +9,10 @@ use super::device::{Device, Event, Graph};
 use super::expert_routing::{OwnRows, Router};
 use super::experts::Experts;
 use super::latent::{self, LatentAttention};
+use super::matrix::{Matrix, Storage};
 use super::memory::DeviceBuffer;
 use super::nccl::{self, Group, Groups};
+use super::packed::PackedPlan;
 use super::product::{Product, Products};
 use super::rearrange::Rearranger;
 use super::rope::Rope;
@@ -23,10 +25,10 @@ use super::upload::Uploader;
 use super::{libraries, residual, streamed};
 use crate::cpu::Interrupt;
 use crate::{
-    AttentionShape, Backend, Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Exchange, ExchangeTime, Expansion,
-    ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear, Memory,
-    Norm, Overlay, Reach, Residual, Result, RopeShape, Sampled, Slot, StateId, StepTicket, StoredBlock, Update,
-    WeightBlock, WideNorm,
+    AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Dtype, Exchange, ExchangeTime,
+    Expansion, ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear,
+    MAX_DRAFTS, Memory, Norm, Overlay, Reach, Residual, Result, RopeShape, RowOrder, Sampled, Slot, StateId,
+    StepTicket, StoredBlock, Update, WeightBlock, WideNorm,
 };
 
 const LARGEST_GRAPH: usize = 512;
@@ -98,6 +100,11 @@ impl CudaBackend {
         &mut self.products.tuning
     }
 
+    #[doc(hidden)]
+    pub fn packed_plan(&self, matrix: &Matrix, tokens: usize) -> Option<PackedPlan> {
+        self.products.packed.plan(&self.products.tuning.packed, matrix.parts()?, tokens, matrix.width)
+    }
+
     fn busy_items(&mut self, blocks_an_item: usize) -> usize {
         *self.planner.busy_items.get_or_insert(attention::busy_items(&self.device, blocks_an_item))
     }
@@ -119,7 +126,7 @@ impl CudaBackend {
 }
 
 impl Backend for CudaBackend {
-    type Matrix = Tensor;
+    type Matrix = Matrix;
     type Vector = Tensor;
     type Activations = Tensor;
     type Normed = Normed;
@@ -141,14 +148,24 @@ impl Backend for CudaBackend {
         self.device.memory().map(Some)
     }
 
-    fn matrix(&mut self, columns: usize, blocks: &[WeightBlock<'_>]) -> Result<Tensor> {
-        let matrix = self.tensor(blocks.iter().map(WeightBlock::rows).sum(), columns)?;
+    fn expect_drafts(&mut self, drafts: usize) {
+        assert!(drafts <= MAX_DRAFTS && self.planner.busy_items.is_none());
+        self.planner.drafts = drafts;
+    }
+
+    fn matrix(&mut self, columns: usize, blocks: &[WeightBlock<'_>]) -> Result<Matrix> {
+        let rows = blocks.iter().map(WeightBlock::rows).sum();
+        if blocks.iter().any(WeightBlock::is_packed) {
+            let parts = self.products.packed.load((&mut self.uploader, &self.products.rowwise), columns, blocks)?;
+            return Ok(Matrix { rows, width: columns, storage: Storage::Packed(parts) });
+        }
+        let matrix = self.tensor(rows, columns)?;
         let mut first_row = 0;
         for block in blocks {
             self.uploader.fill(&self.products.rowwise, block, &matrix, first_row)?;
             first_row += block.rows();
         }
-        Ok(matrix)
+        Ok(matrix.into())
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Tensor> {
@@ -185,11 +202,14 @@ impl Backend for CudaBackend {
             let metadata_bytes = self.planner.bytes(&self.capacity) + Sampler::metadata_bytes(&self.capacity);
             self.staging.reserve(&self.device, metadata_bytes)?;
         }
-        let busy_items = self.busy_items(attention::blocks_an_item(&shape));
-        HeadAttention::new(&self.device, shape, self.hopper, busy_items).map(Box::new).map(Attention::Heads)
+        let busy_items = self.busy_items(attention::blocks_an_item(&shape, 1));
+        HeadAttention::new(&self.device, shape, self.hopper, self.planner.drafts, busy_items)
+            .map(Box::new)
+            .map(Attention::Heads)
     }
 
     fn latent_attention(&mut self, shape: LatentShape) -> Result<Attention> {
+        self.planner.expect_latent_attention();
         let busy_items = self.busy_items(latent::blocks_an_item(&shape));
         LatentAttention::new(&self.device, shape, self.capacity.tokens, busy_items).map(Box::new).map(Attention::Latent)
     }
@@ -204,12 +224,16 @@ impl Backend for CudaBackend {
     fn kv_pool(&mut self, attention: &Attention, pages: usize) -> Result<KvPool> {
         // Pools come last: the weights are in, and steps are about to start.
         self.products.load_kernels()?;
-        DeviceBuffer::zeroed(&self.device, pages * self.page_bytes(attention)).map(KvPool)
+        KvPool::new(&self.device, pages * self.page_bytes(attention))
+    }
+
+    fn scale_cache(&mut self, pool: &mut KvPool, scales: CacheScales) {
+        pool.scales = scales;
     }
 
     fn delta(&mut self, shape: DeltaShape) -> Result<Delta> {
         self.planner.expect_recurrence();
-        Delta::new(&self.device, shape, self.capacity.tokens, self.hopper)
+        Delta::new(&self.device, shape, self.capacity.tokens, self.planner.drafts, self.hopper)
     }
 
     fn state_bytes(&self, delta: &Delta) -> usize {
@@ -230,13 +254,10 @@ impl Backend for CudaBackend {
     }
 
     fn load_expert(&mut self, experts: &mut Experts, slot: usize, weights: ExpertWeights<'_>) -> Result<()> {
-        let (uploader, rowwise) = (&mut self.uploader, &self.products.rowwise);
-        experts
-            .products
-            .load(slot, weights, |block, matrix, first_row| uploader.fill(rowwise, block, matrix, first_row))
+        experts.load(&mut self.products, &mut self.uploader, slot, weights)
     }
 
-    fn router(&mut self, experts: &Experts, weight: Tensor, bias: Option<&[f32]>) -> Result<Router> {
+    fn router(&mut self, experts: &Experts, weight: Matrix, bias: Option<&[f32]>) -> Result<Router> {
         Router::new(&self.device, &experts.shape.routing, weight, bias)
     }
 
@@ -264,6 +285,10 @@ impl Backend for CudaBackend {
         self.sampler.reset_counts(slot, prompt, generated)
     }
 
+    fn add_counts(&mut self, slot: Slot, generated: &[u32]) -> Result<()> {
+        self.sampler.add_counts(slot, &[], generated)
+    }
+
     fn begin(&mut self, batch: &Batch<'_>) -> Result<()> {
         self.products.shapes_recur = batch.graph_size.is_some();
         self.staged = self.staging.begin(|writer, places| {
@@ -273,9 +298,9 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
-    fn embed(&mut self, table: &Tensor, first_token: usize, scale: f32, hidden: &mut Tensor) -> Result<()> {
+    fn embed(&mut self, table: &Matrix, first_token: usize, scale: f32, hidden: &mut Tensor) -> Result<()> {
         let inputs = [self.staged.tokens, self.last_chosen.address];
-        self.products.rowwise.embed(table, first_token, scale, inputs, self.staged.rows, hidden)
+        self.products.embed(table, (first_token, scale), inputs, self.staged.rows, hidden)
     }
 
     fn overlay(&mut self, overlays: &[Overlay<'_>], update: Update, hidden: &mut Tensor) -> Result<()> {
@@ -299,6 +324,18 @@ impl Backend for CudaBackend {
 
     fn normalise(&mut self, hidden: &Tensor, norm: &Norm<Self>, out: &mut Normed) -> Result<()> {
         self.products.normalise(hidden, self.staged.rows, Some((norm, out)))
+    }
+
+    fn copy_rows(
+        &mut self,
+        from: &Tensor,
+        order: RowOrder,
+        norm: Option<&Norm<Self>>,
+        out: &mut Tensor,
+        first_column: usize,
+    ) -> Result<()> {
+        let picked = if order == RowOrder::Sources { self.staged.sources } else { 0 };
+        self.products.norms.copy_rows(from, picked, self.staged.rows, norm, out, first_column)
     }
 
     fn project(&mut self, input: &Normed, linear: &Linear<Self>, out: &mut Tensor) -> Result<()> {
@@ -390,7 +427,7 @@ impl Backend for CudaBackend {
     ) -> Result<()> {
         let Attention::Latent(attention) = attention else { panic!("attention by heads goes to `attend`") };
         let operands = latent::Operands { rows: self.staged.rows, rope, expansion, queries, compressed, pool, out };
-        attention.attend(&mut self.products.blas, &self.staged.attention, operands)
+        attention.attend(&mut self.products, &self.staged.latent, operands)
     }
 
     fn run_experts(

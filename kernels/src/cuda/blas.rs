@@ -202,7 +202,7 @@ impl Blas {
             tokens,
             outputs: weight.rows,
             columns: weight.width,
-            weight_stride: weight.stride,
+            weight_stride: weight.dense().stride,
             input_stride: product.input.stride,
             out_stride: out.stride,
             out_dtype: out.dtype,
@@ -225,7 +225,7 @@ impl Blas {
             tokens,
             outputs: heads.outputs,
             columns: heads.columns,
-            weight_stride: weight.stride,
+            weight_stride: weight.dense().stride,
             input_stride: input.stride,
             out_stride: out.stride,
             out_dtype: out.dtype,
@@ -248,7 +248,7 @@ impl Blas {
     }
 
     fn plan(&self, shape: Shape, product: Product<'_>, search: Search, out: &Tensor) -> Result<Plan> {
-        let mut plan = Plan::new(product.weight.dtype, shape).map_err(|error| shape.failure(error))?;
+        let mut plan = Plan::new(product.input.dtype, shape).map_err(|error| shape.failure(error))?;
         let most = if search == Search::Timed { TIMED_ALGORITHMS } else { 1 };
         let algorithms = plan.algorithms(self.handle, most).map_err(|error| shape.failure(error))?;
         let none = || Error::Unsupported(format!("cuBLASLt has no algorithm for {shape:?}"));
@@ -275,7 +275,7 @@ impl Blas {
     }
 
     fn multiply(&self, plan: &Plan, product: Product<'_>, out: Address) -> Result<()> {
-        let Product { input, weight, bias, scale, .. } = product;
+        let (Product { input, bias, scale, .. }, weight) = (product, product.weight.dense());
         let skipped = plan.shape.heads.map_or(0, |heads| heads.first_row * weight.row_bytes());
         let failure = |error| plan.shape.failure(error);
         if let Some(bias) = bias {

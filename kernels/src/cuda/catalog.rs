@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use super::compile::{Program, Source, source};
 use crate::{
-    AttentionShape, DeltaShape, Dtype, ExpertGroups, LatentShape, PAGE_TOKENS, Reach, Result, Routing, Scoring,
-    SparseBlocks,
+    AttentionShape, CacheFormat, DeltaShape, Dtype, ExpertGroups, LatentShape, PAGE_TOKENS, Reach, Result, Routing,
+    Scoring, SparseBlocks,
 };
 
 /// Tokens and weight rows in one block of the streamed product.
@@ -16,7 +16,7 @@ pub const PROMPT_ROWS: usize = 128;
 /// Kernels that use `aligned_shared` need this much more shared memory.
 pub const ALIGNMENT_SLACK: usize = 1024;
 
-fn program(source: &'static Source, dtype: Dtype, sizes: &[(&'static str, usize)]) -> Program {
+pub fn program(source: &'static Source, dtype: Dtype, sizes: &[(&'static str, usize)]) -> Program {
     Program { source, defines: [&[("BFLOAT16", usize::from(dtype == Dtype::Bf16))], sizes].concat() }
 }
 
@@ -61,7 +61,7 @@ pub fn padded_head_size(shape: &AttentionShape) -> usize {
 
 /// The keys and values of one head in one page.
 pub fn head_page_bytes(shape: &AttentionShape) -> usize {
-    2 * PAGE_TOKENS * padded_head_size(shape) * 2
+    2 * PAGE_TOKENS * padded_head_size(shape) * if shape.cache == CacheFormat::Fp8 { 1 } else { 2 }
 }
 
 /// All that attention's kernels are compiled for.
@@ -75,6 +75,10 @@ pub struct AttentionKind {
 }
 
 impl AttentionKind {
+    fn is_narrow(&self) -> bool {
+        self.shape.cache == CacheFormat::Fp8
+    }
+
     fn program(&self, source: &'static Source, more: &[(&'static str, usize)]) -> Program {
         let shape = &self.shape;
         let reach = match shape.reach {
@@ -91,18 +95,21 @@ impl AttentionKind {
             ("REACH", reach),
             ("ROPE_SIZE", shape.rope_size),
             ("GATED", shape.gated.into()),
+            ("FP8_CACHE", self.is_narrow().into()),
         ];
         program(source, self.dtype, &[&sizes, more].concat())
     }
 
     /// Outside Hopper's own paths a block stays under 99 KiB of shared memory, the least that any card offers.
-    pub fn decode(&self) -> Blocked {
+    pub fn decode(&self, tokens: usize) -> Blocked {
         let (warps, stages) = match padded_head_size(&self.shape) {
             64 => (4, 3),
             128 => (4, if self.hopper { 3 } else { 2 }),
             _ => (2, 2),
         };
-        let program = self.program(source!("decode_attention.cu"), &[("WARPS", warps), ("STAGES", stages)]);
+        let stages = if self.is_narrow() { 2 * stages } else { stages };
+        let program =
+            self.program(source!("decode_attention.cu"), &[("WARPS", warps), ("STAGES", stages), ("TOKENS", tokens)]);
         Blocked { program, threads: 32 * warps, shared_bytes: warps * stages * head_page_bytes(&self.shape) }
     }
 
@@ -112,7 +119,7 @@ impl AttentionKind {
 
     /// Whether prompts take Hopper's kernel, whose blocks stay resident.
     pub fn is_resident(&self) -> bool {
-        self.hopper && padded_head_size(&self.shape).is_power_of_two()
+        self.hopper && padded_head_size(&self.shape).is_power_of_two() && !self.is_narrow()
     }
 
     pub fn prompt(&self) -> Blocked {
@@ -149,8 +156,8 @@ fn delta(source: &'static Source, dtype: Dtype, shape: &DeltaShape, more: &[(&'s
     program(source, dtype, &[&sizes, more].concat())
 }
 
-pub fn delta_token(dtype: Dtype, shape: &DeltaShape) -> Program {
-    delta(source!("delta_token.cu"), dtype, shape, &[])
+pub fn delta_token(dtype: Dtype, shape: &DeltaShape, ring: usize, tokens: usize) -> Program {
+    delta(source!("delta_token.cu"), dtype, shape, &[("RING", ring), ("TOKENS", tokens)])
 }
 
 /// The blocks of `delta_chunks.cu`, with their shared memory.
@@ -161,12 +168,13 @@ pub struct DeltaChunks {
     pub scan_bytes: usize,
 }
 
-pub fn delta_chunks(dtype: Dtype, shape: &DeltaShape, hopper: bool) -> (Program, DeltaChunks) {
+pub fn delta_chunks(dtype: Dtype, shape: &DeltaShape, ring: usize, hopper: bool) -> (Program, DeltaChunks) {
     let tile = |width: usize| DELTA_CHUNK * (2 * width + 16);
     let (scan_warps, stages) = ((shape.value_size / 16).min(4), if hopper { 2 } else { 1 });
     let stage_bytes = 2 * tile(shape.key_size) + tile(2 * DELTA_CHUNK) + tile(16 * scan_warps) + 4 * DELTA_CHUNK;
     let solve_bytes = (2 * tile(shape.key_size)).max(tile(2 * DELTA_CHUNK));
-    let program = delta(source!("delta_chunks.cu"), dtype, shape, &[("WARPS", scan_warps), ("STAGES", stages)]);
+    let program =
+        delta(source!("delta_chunks.cu"), dtype, shape, &[("RING", ring), ("WARPS", scan_warps), ("STAGES", stages)]);
     (program, DeltaChunks { solve_bytes, scan_warps, scan_bytes: stages * stage_bytes })
 }
 
@@ -215,6 +223,13 @@ pub struct ExpertTiling {
     pub cluster: usize,
 }
 
+impl ExpertTiling {
+    /// For the products with packed weights, which size their own stages.
+    pub fn of_tokens(tokens: usize) -> Self {
+        Self { tokens, box_tokens: 8, stages: 0, cluster: 1 }
+    }
+}
+
 /// Weight rows in one task of an expert product.
 pub const EXPERT_TILE_ROWS: usize = 128;
 
@@ -244,6 +259,7 @@ pub fn expert_product(dtype: Dtype, tiling: ExpertTiling, hopper: bool) -> Block
 pub fn compile_catalog(capability: u32) -> Result<usize> {
     let hopper = capability == 90;
     let mut programs = vec![sample(), stopwatch()];
+    programs.extend(super::packed::catalog(hopper));
     for dtype in [Dtype::Bf16, Dtype::F16] {
         programs.extend([rowwise(dtype), norm(dtype), sheets(dtype)]);
         programs.extend(STREAM_TILES.into_iter().filter(|_| hopper).map(|tile| streamed_product(dtype, tile)));
@@ -267,20 +283,20 @@ pub fn compile_catalog(capability: u32) -> Result<usize> {
         let sparse = Reach::Blocks(SparseBlocks { tokens: 64, local: 16, stride: 8, head_step: 1, first_head: 0 });
         let heads = |query, kv, size, reach| AttentionShape { reach, ..AttentionShape::plain(query, kv, size) };
         let gated = AttentionShape { rope_size: 64, gated: true, ..heads(2, 2, 256, Reach::All) };
+        let narrow = AttentionShape { cache: CacheFormat::Fp8, ..heads(2, 1, 192, Reach::All) };
+        let tokens = if plain { 1 } else { 5 };
         let shapes = match plain {
             true => [heads(32, 8, 128, Reach::All), heads(14, 2, 64, sparse), gated],
-            false => {
-                [heads(20, 1, 80, Reach::Chunk(32)), heads(32, 8, 128, Reach::Cross), heads(2, 1, 192, Reach::All)]
-            }
+            false => [heads(20, 1, 80, Reach::Chunk(32)), heads(32, 8, 128, Reach::Cross), narrow],
         };
         for kind in shapes.map(|shape| AttentionKind { dtype, shape, within_sheets: false, hopper }) {
-            programs.extend([kind.decode(), kind.store(), kind.prompt()].map(|kernel| kernel.program));
+            programs.extend([kind.decode(tokens), kind.store(), kind.prompt()].map(|kernel| kernel.program));
         }
         let sheet = AttentionKind { dtype, shape: heads(16, 16, 72, Reach::Cross), within_sheets: true, hopper };
         programs.extend([sheet.store().program, sheet.prompt().program]);
         let (key_size, value_size) = if plain { (128, 128) } else { (16, 32) };
         let delta = DeltaShape { key_heads: 2, value_heads: 6, key_size, value_size, taps: 4 };
-        programs.extend([delta_token(dtype, &delta), delta_chunks(dtype, &delta, hopper).0]);
+        programs.extend([delta_token(dtype, &delta, 8, tokens), delta_chunks(dtype, &delta, 8, hopper).0]);
     }
     programs.par_iter().try_for_each(|program| program.compile(capability).map(drop))?;
     Ok(programs.len())

@@ -18,18 +18,20 @@ pub struct Source {
 
 macro_rules! source {
     ($name:literal) => {
-        &$crate::cuda::compile::Source { name: $name, text: include_str!(concat!("kernels/", $name)) }
+        &$crate::cuda::compile::Source { name: $name, text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/cuda/kernels/", $name)) }
     };
 }
 pub(super) use source;
 
-const HEADERS: [&Source; 9] = [
+const HEADERS: [&Source; 11] = [
     source!("attention.cuh"),
     source!("common.cuh"),
     source!("delta.cuh"),
     source!("experts.cuh"),
     source!("hopper.cuh"),
     source!("noise.cuh"),
+    source!("packed.cuh"),
+    source!("packed_product.cuh"),
     source!("paged.cuh"),
     source!("warp_attention.cuh"),
     source!("warp_product.cuh"),

@@ -12,11 +12,14 @@ use super::kernel::{Launch, Module};
 use super::memory::{Address, DeviceBuffer};
 use super::staging::Writer;
 use super::tensors::Tensor;
-use crate::{Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Error, Result, StateId};
+use crate::{Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Error, MAX_DRAFTS, Result, StateId};
 
 /// `convolve` and `gate_heads` give a block a quarter of a chunk, and this many columns.
 const PIECES: usize = 4;
 const BLOCK_COLUMNS: usize = 1024;
+/// As `Log` in `delta.cuh`, where the position and each decay take four words.
+const LOGGED_UPDATES: usize = MAX_DRAFTS + 1;
+const LOG_PADDING: usize = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -29,7 +32,7 @@ struct DeltaSpan {
 
 #[derive(Default)]
 pub struct DeltaWork {
-    single: Vec<DeltaSpan>,
+    decoding: Vec<DeltaSpan>,
     longer: Vec<DeltaSpan>,
     /// One of the longer spans, and a token within it.
     chunks: Vec<[u32; 2]>,
@@ -38,25 +41,26 @@ pub struct DeltaWork {
 /// Where the current batch's `DeltaWork` lies on the device, with each array's length.
 #[derive(Clone, Copy, Default)]
 pub struct StagedDelta {
-    single: (Address, usize),
+    decoding: (Address, usize),
     longer: (Address, usize),
     chunks: (Address, usize),
+    short_spans: bool,
 }
 
 impl DeltaWork {
     pub fn bytes(capacity: &Capacity) -> usize {
         let chunks = capacity.tokens / DELTA_CHUNK + capacity.sequences;
-        capacity.sequences * size_of::<DeltaSpan>() + chunks * size_of::<[u32; 2]>()
+        capacity.tokens.max(capacity.sequences) * size_of::<DeltaSpan>() + chunks * size_of::<[u32; 2]>()
     }
 
-    pub fn stage(&mut self, batch: &Batch<'_>, writer: &mut Writer<'_>) -> Result<StagedDelta> {
-        self.single.clear();
+    pub fn stage(&mut self, batch: &Batch<'_>, decoded_tokens: usize, writer: &mut Writer<'_>) -> Result<StagedDelta> {
+        self.decoding.clear();
         self.longer.clear();
         self.chunks.clear();
         let mut row = 0;
         for span in &batch.spans {
             let (tokens, position, state) = (span.tokens() as u32, span.position as u32, span.state.0);
-            if tokens == 1 { &mut self.single } else { &mut self.longer }.push(DeltaSpan {
+            if span.tokens() <= decoded_tokens { &mut self.decoding } else { &mut self.longer }.push(DeltaSpan {
                 row,
                 tokens,
                 position,
@@ -64,15 +68,16 @@ impl DeltaWork {
             });
             row += tokens;
         }
-        self.single.resize(batch.graph_size.unwrap_or(self.single.len()), DeltaSpan::zeroed());
+        self.decoding.resize(batch.graph_size.unwrap_or(self.decoding.len()), DeltaSpan::zeroed());
         self.longer.sort_unstable_by_key(|span| Reverse(span.tokens));
         for (index, span) in (0..).zip(&self.longer) {
             self.chunks.extend((0..span.tokens).step_by(DELTA_CHUNK).map(|token| [index, token]));
         }
         Ok(StagedDelta {
-            single: (writer.array(&self.single)?, self.single.len()),
+            decoding: (writer.array(&self.decoding)?, self.decoding.len()),
             longer: (writer.array(&self.longer)?, self.longer.len()),
             chunks: (writer.array(&self.chunks)?, self.chunks.len()),
+            short_spans: decoded_tokens > 1,
         })
     }
 }
@@ -107,7 +112,10 @@ struct Arguments {
 
 pub struct Delta {
     shape: DeltaShape,
+    ring: usize,
     token: Module,
+    /// For spans with drafts.
+    short_span: Option<Module>,
     chunks: Module,
     blocks: DeltaChunks,
     mixed: Tensor,
@@ -116,7 +124,13 @@ pub struct Delta {
 }
 
 impl Delta {
-    pub(super) fn new(device: &Rc<Device>, shape: DeltaShape, tokens: usize, hopper: bool) -> Result<Self> {
+    pub(super) fn new(
+        device: &Rc<Device>,
+        shape: DeltaShape,
+        tokens: usize,
+        drafts: usize,
+        hopper: bool,
+    ) -> Result<Self> {
         let DeltaShape { key_size, value_size, taps, value_heads, .. } = shape;
         let fits = |size: usize| size.is_power_of_two() && (16..=256).contains(&size);
         if !fits(key_size) || !fits(value_size) || key_size * value_size > 256 * 128 || !(1..=8).contains(&taps) {
@@ -125,10 +139,14 @@ impl Delta {
                  CUDA, which takes powers of two from 16 to 256 (not both 256) and up to 8 taps; use the CPU"
             )));
         }
-        let (program, blocks) = catalog::delta_chunks(device.dtype, &shape, hopper);
+        let ring = taps + drafts;
+        let (program, blocks) = catalog::delta_chunks(device.dtype, &shape, ring, hopper);
+        let decoding = |tokens| Module::new(device, catalog::delta_token(device.dtype, &shape, ring, tokens));
         Ok(Self {
             shape,
-            token: Module::new(device, catalog::delta_token(device.dtype, &shape)),
+            ring,
+            token: decoding(1),
+            short_span: (drafts > 0).then(|| decoding(1 + drafts)),
             chunks: Module::new(device, program),
             blocks,
             mixed: Tensor::zeroed(device, device.dtype, tokens, shape.channels())?,
@@ -139,7 +157,9 @@ impl Delta {
 
     pub(super) fn state_bytes(&self) -> usize {
         let shape = &self.shape;
-        shape.output_width() * shape.key_size * size_of::<f32>() + shape.taps * self.mixed.row_bytes()
+        let log = LOG_PADDING + LOGGED_UPDATES * (shape.key_size + shape.value_size + LOG_PADDING);
+        shape.value_heads * (shape.key_size * shape.value_size + log) * size_of::<f32>()
+            + self.ring * self.mixed.row_bytes()
     }
 
     pub(super) fn pool(&self, device: &Rc<Device>, states: usize) -> Result<StatePool> {
@@ -177,8 +197,9 @@ impl Delta {
             // SAFETY: every kernel of the delta net takes `Arguments`, and the widths were checked above.
             unsafe { module.launch(name, launch, &arguments) }
         };
-        if let (spans, count @ 1..) = work.single {
-            run(&self.token, c"delta_token", Launch::new([shape.value_heads, count, 1], 2 * shape.value_size), spans)?;
+        if let (spans, count @ 1..) = work.decoding {
+            let module = self.short_span.as_ref().filter(|_| work.short_spans).unwrap_or(&self.token);
+            run(module, c"delta_token", Launch::new([shape.value_heads, count, 1], 2 * shape.value_size), spans)?;
         }
         let ((spans, count @ 1..), (_, chunks)) = (work.longer, work.chunks) else { return Ok(()) };
         let by_pieces = |columns: usize| Launch::new([PIECES * chunks, columns.div_ceil(BLOCK_COLUMNS), 1], 128);

@@ -9,6 +9,7 @@ use super::catalog::{self, ExpertTiling};
 use super::device::Device;
 use super::expert_products::Tiles;
 use super::kernel::{Launch, Module};
+use super::matrix::Matrix;
 use super::memory::{Address, DeviceBuffer};
 use super::product::NextNorm;
 use super::tensors::{Normed, Tensor};
@@ -33,7 +34,7 @@ struct Held {
 }
 
 pub struct Router {
-    pub(super) weight: Tensor,
+    pub(super) weight: Matrix,
     experts: usize,
     bias: Option<DeviceBuffer>,
     held: DeviceBuffer,
@@ -41,7 +42,7 @@ pub struct Router {
 }
 
 impl Router {
-    pub(super) fn new(device: &Rc<Device>, routing: &Routing, weight: Tensor, bias: Option<&[f32]>) -> Result<Self> {
+    pub(super) fn new(device: &Rc<Device>, routing: &Routing, weight: Matrix, bias: Option<&[f32]>) -> Result<Self> {
         let experts = routing.experts;
         assert!(weight.rows == experts + usize::from(routing.shared_gate) && bias.is_none_or(|it| it.len() == experts));
         let upload = |bias| {

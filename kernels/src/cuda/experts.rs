@@ -7,10 +7,12 @@ use super::device::Device;
 use super::expert_products::{ExpertProducts, SPARE_ROWS};
 use super::expert_routing::{Dispatch, OwnRows, Router, Summands, Tokens};
 use super::nccl::Swap;
+use super::packed::PackedExperts;
 use super::product::{Product, Products};
 use super::residual::Target;
 use super::tensors::{Normed, Tensor};
-use crate::{Exchange, ExpertShape, Result, Routing, Update};
+use super::upload::Uploader;
+use crate::{Exchange, ExpertShape, ExpertWeights, Result, Routing, Update};
 
 /// While there are this many experts for each pair, few tokens share one, and sorting costs more than it saves.
 const EXPERTS_AN_UNSORTED_PAIR: usize = 4;
@@ -23,9 +25,14 @@ struct Exchanged {
     returned: Tensor,
 }
 
+enum Slots {
+    Plain(Box<ExpertProducts>),
+    Packed(Box<PackedExperts>),
+}
+
 pub struct Experts {
     pub(super) shape: ExpertShape,
-    pub(super) products: ExpertProducts,
+    slots: Slots,
     dispatch: Dispatch,
     /// For each pair: its token, and later its result.
     pairs: Tensor,
@@ -46,13 +53,30 @@ impl Experts {
         Ok(Self {
             shape,
             dispatch: Dispatch::new(device, &shape, tokens)?,
-            products: ExpertProducts::new(device, &shape, pairs, hopper)?,
+            slots: if shape.packed {
+                Slots::Packed(Box::new(PackedExperts::new(device, shape, pairs)?))
+            } else {
+                Slots::Plain(Box::new(ExpertProducts::new(device, &shape, pairs, hopper)?))
+            },
             pairs: rows(pairs + SPARE_ROWS)?,
             spare: rows(tokens)?,
             exchanged: (shape.sources > 1).then(exchanged).transpose()?,
             own: OwnRows::default(),
             parts: None,
         })
+    }
+
+    pub(super) fn load(
+        &mut self,
+        Products { rowwise, packed, .. }: &mut Products,
+        uploader: &mut Uploader,
+        slot: usize,
+        weights: ExpertWeights<'_>,
+    ) -> Result<()> {
+        match &mut self.slots {
+            Slots::Plain(slots) => slots.load(slot, weights, |block, to, row| uploader.fill(rowwise, block, to, row)),
+            Slots::Packed(slots) => slots.load(packed, (uploader, rowwise), slot, weights),
+        }
     }
 
     pub(super) fn run(&mut self, products: &mut Products, router: &Router, input: &Normed, own: OwnRows) -> Result<()> {
@@ -109,7 +133,6 @@ impl Experts {
     /// Leaves each pair's result in `pairs`.
     fn compute(&self, products: &mut Products, router: &Router, tokens: Tokens<'_>) -> Result<()> {
         let (Routing { experts, chosen, .. }, Tokens { values, normed, rows, .. }) = (self.shape.routing, tokens);
-        self.products.load_kernels()?;
         // Ranks that hold the same tokens must choose the same experts.
         let scores = Product { tokens: rows, input: values, normed, weight: &router.weight, bias: None, scale: 1.0 };
         products.reproducible(scores, &self.dispatch.logits)?;
@@ -117,8 +140,17 @@ impl Experts {
         let mean_share = (rows * chosen) as f32 / experts as f32;
         let room =
             if sorted.is_some() { (mean_share * products.tuning.expert_tile_room).min(rows as f32) } else { 1.0 };
-        let tiles = self.dispatch.route(router, tokens, self.products.kernel_for(room), sorted)?;
-        self.products.run(tiles, sorted.unwrap_or(values), &self.pairs)
+        let (input, packed, tuning) = (sorted.unwrap_or(values), &products.packed, &products.tuning.packed);
+        match &self.slots {
+            Slots::Plain(slots) => {
+                slots.load_kernels()?;
+                slots.run(self.dispatch.route(router, tokens, slots.kernel_for(room), sorted)?, input, &self.pairs)
+            }
+            Slots::Packed(slots) => {
+                let tiles = self.dispatch.route(router, tokens, slots.kernel_for(packed, tuning, room), sorted)?;
+                slots.run(packed, tuning, (tiles, rows * chosen), input, &self.pairs)
+            }
+        }
     }
 
     pub(super) fn sum(&self, products: &mut Products, shared: Option<Product<'_>>, target: Target<'_>) -> Result<()> {

@@ -4,12 +4,13 @@ use std::rc::Rc;
 
 use super::CudaBackend;
 use super::attention::{KvPool, StagedWork};
-use super::blas::{Blas, Heads};
+use super::blas::Heads;
 use super::catalog::{self, PROMPT_ROWS};
 use super::device::Device;
 use super::kernel::{Launch, Module};
+use super::matrix::Matrix;
 use super::memory::{Address, DeviceBuffer};
-use super::product::Product;
+use super::product::{Product, Products};
 use super::rope::Rope;
 use super::tensors::Tensor;
 use crate::{Error, Expansion, LatentShape, PAGE_TOKENS, Result};
@@ -52,6 +53,8 @@ pub struct LatentAttention {
     shape: LatentShape,
     module: Module,
     absorbed: Tensor,
+    /// The current layer's expansion if it is packed, since cuBLASLt reads it in both directions.
+    unpacked: Matrix,
     partials: DeviceBuffer,
     busy_items: usize,
 }
@@ -74,6 +77,7 @@ impl LatentAttention {
             shape,
             module: Module::new(device, catalog::latent_attention(device.dtype, &shape)),
             absorbed: Tensor::zeroed(device, device.dtype, tokens, heads * latent_size)?,
+            unpacked: Tensor::zeroed(device, device.dtype, heads * (key_size + value_size), latent_size)?.into(),
             partials: DeviceBuffer::zeroed(device, busy_items * heads * (latent_size + 4) * size_of::<f32>())?,
             busy_items,
         })
@@ -83,11 +87,15 @@ impl LatentAttention {
         PAGE_TOKENS * (self.shape.latent_size.next_multiple_of(64) + self.shape.rope_size.next_multiple_of(64)) * 2
     }
 
-    pub(super) fn attend(&self, blas: &mut Blas, work: &StagedWork, operands: Operands<'_>) -> Result<()> {
+    pub(super) fn attend(&self, products: &mut Products, work: &StagedWork, operands: Operands<'_>) -> Result<()> {
         let LatentShape { heads, latent_size, rope_size, key_size, value_size, .. } = self.shape;
         let Operands { rows, expansion, queries, out, .. } = operands;
-        let product =
-            |input| Product { tokens: rows, input, normed: None, weight: &expansion.weight, bias: None, scale: 1.0 };
+        let mut weight = &expansion.weight;
+        if weight.parts().is_some() {
+            products.embed(weight, (0, 1.0), [0; 2], weight.rows, self.unpacked.dense())?;
+            weight = &self.unpacked;
+        }
+        let product = |input| Product { tokens: rows, input, normed: None, weight, bias: None, scale: 1.0 };
         let keys = Heads {
             count: heads,
             input_step: key_size + rope_size,
@@ -105,9 +113,9 @@ impl LatentAttention {
             transposed: false,
             ..keys
         };
-        blas.run_heads(keys, product(queries), &self.absorbed)?;
+        products.blas.run_heads(keys, product(queries), &self.absorbed)?;
         self.attend_absorbed(work, &operands)?;
-        blas.run_heads(values, product(&self.absorbed), out)
+        products.blas.run_heads(values, product(&self.absorbed), out)
     }
 
     fn attend_absorbed(&self, work: &StagedWork, operands: &Operands<'_>) -> Result<()> {
@@ -118,7 +126,7 @@ impl LatentAttention {
             queries: operands.queries.address(),
             compressed: operands.compressed.address(),
             absorbed: self.absorbed.address(),
-            pool: operands.pool.0.address,
+            pool: operands.pool.pages.address,
             rope: operands.rope.address(),
             norm: norm.weight.address(),
             pages: work.pages,

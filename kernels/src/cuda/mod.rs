@@ -19,9 +19,11 @@ mod kernel;
 mod latent;
 mod libraries;
 mod masks;
+mod matrix;
 mod memory;
 mod nccl;
 mod norm;
+mod packed;
 mod product;
 mod rearrange;
 mod residual;
@@ -44,5 +46,7 @@ pub use backend::CudaBackend;
 pub use catalog::compile_catalog;
 pub use device::{DeviceInfo, devices};
 pub use nccl::shared_device_env;
+#[doc(hidden)]
+pub use packed::PackedPlan;
 #[doc(hidden)]
 pub use tuning::{Handover, StreamPlan, Tuning};

@@ -18,22 +18,38 @@ pub type Norm = crate::Norm<CudaBackend>;
 const SUMMED_ROWS: usize = 32;
 
 #[repr(C)]
-struct NormArguments([Address; 5], [u32; 4], f32);
+struct NormArguments {
+    hidden: Address,
+    rows: Address,
+    weight: Address,
+    bias: Address,
+    out: Address,
+    width: u32,
+    stride: u32,
+    out_stride: u32,
+    kind: u32,
+    adds: u32,
+    epsilon: f32,
+}
 
 impl NormArguments {
-    fn new(from: &Tensor, rows: Address, norm: &Norm, update: Update, out: Address) -> Self {
-        assert!(norm.bias.iter().all(|bias| bias.width == from.width));
-        assert!(norm.kind == NormKind::Identity || norm.weight.width == from.width);
-        let kind = match norm.kind {
-            NormKind::Rms => 0,
-            NormKind::Centred => 1,
-            NormKind::Identity => 2,
-        };
-        Self(
-            [from.address(), rows, norm.weight.address(), address_or_null(norm.bias.as_ref()), out],
-            [from.width as u32, from.stride as u32, kind, u32::from(update == Update::Add)],
-            norm.epsilon,
-        )
+    fn new(from: &Tensor, rows: Address, norm: Option<&Norm>, update: Update, out: Address) -> Self {
+        let norm = norm.filter(|norm| norm.kind != NormKind::Identity);
+        let (weight, bias) = (norm.map(|norm| &norm.weight), norm.and_then(|norm| norm.bias.as_ref()));
+        assert!(weight.iter().chain(&bias).all(|vector| vector.width == from.width));
+        Self {
+            hidden: from.address(),
+            rows,
+            weight: address_or_null(weight),
+            bias: address_or_null(bias),
+            out,
+            width: from.width as u32,
+            stride: from.stride as u32,
+            out_stride: from.stride as u32,
+            kind: norm.map_or(2, |norm| u32::from(norm.kind == NormKind::Centred)),
+            adds: u32::from(update == Update::Add),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+        }
     }
 }
 
@@ -66,6 +82,27 @@ impl Norms {
         self.launch(values, 0, rows, norm, Update::Add, hidden)
     }
 
+    /// Into the columns of `out` from `first_column` on.
+    pub fn copy_rows(
+        &self,
+        from: &Tensor,
+        picked: Address,
+        rows: usize,
+        norm: Option<&Norm>,
+        out: &Tensor,
+        first_column: usize,
+    ) -> Result<()> {
+        assert!(from.width == from.stride && first_column.is_multiple_of(8));
+        assert!(first_column + from.width <= out.width && rows <= out.rows);
+        let to = out.address() + (first_column * out.dtype.bytes()) as u64;
+        let arguments = NormArguments {
+            out_stride: out.stride as u32,
+            ..NormArguments::new(from, picked, norm, Update::Replace, to)
+        };
+        // SAFETY: the sizes were checked above.
+        unsafe { self.module.launch(c"normalise", row_launch(rows, from.stride), &arguments) }
+    }
+
     pub fn normalise_all(&self, from: &Tensor, norm: &Norm, out: &Tensor) -> Result<()> {
         self.launch(from, 0, from.rows, norm, Update::Replace, out)
     }
@@ -80,7 +117,7 @@ impl Norms {
         out: &Tensor,
     ) -> Result<()> {
         assert!(from.width == out.width && rows <= out.rows);
-        let arguments = NormArguments::new(from, picked, norm, update, out.address());
+        let arguments = NormArguments::new(from, picked, Some(norm), update, out.address());
         // SAFETY: the sizes were checked above.
         unsafe { self.module.launch(c"normalise", row_launch(rows, from.stride), &arguments) }
     }
@@ -106,7 +143,7 @@ impl Norms {
             let after_sums = pieces.len() * sum_bytes;
             room.write(after_sums, &bounds)?;
             let arguments =
-                NormArguments::new(hidden, room.address + after_sums as u64, norm, Update::Replace, room.address);
+                NormArguments::new(hidden, room.address + after_sums as u64, Some(norm), Update::Replace, room.address);
             // SAFETY: the rows were checked above, and `write` that the sums fit.
             unsafe { self.module.launch(c"sum_normalised", Launch::new([pieces.len(), 1, 1], 512), &arguments) }?;
             wait()?;

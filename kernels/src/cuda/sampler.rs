@@ -12,11 +12,12 @@ use super::masks::Masks;
 use super::memory::{Address, DeviceBuffer};
 use super::staging::{Staging, Writer};
 use super::tensors::Tensor;
-use crate::{Capacity, Choice, Dtype, Filters, Output, Result, Sampled, Slot};
+use crate::{Capacity, Choice, Dtype, Filters, MAX_DRAFTS, Output, Result, Sampled, Slot};
 
 const NONE: u32 = u32::MAX;
 const GENERAL: u32 = 1;
 const PENALISED: u32 = 2;
+const TENTATIVE: u32 = 4;
 /// Keeps `score / temperature` finite.
 const LOWEST_TEMPERATURE: f32 = 1e-20;
 
@@ -36,7 +37,8 @@ struct Row {
     presence: f32,
     frequency: f32,
     first_adjustment: u32,
-    adjustments: u32,
+    adjustments: u16,
+    uncounted: u16,
     top_logprobs: u32,
     first_result: u32,
     mask: u32,
@@ -106,7 +108,8 @@ impl Sampler {
     }
 
     pub fn metadata_bytes(capacity: &Capacity) -> usize {
-        capacity.tokens * size_of::<Row>() + capacity.sequences * Output::MAX_ADJUSTMENTS * size_of::<TokenValue>()
+        capacity.tokens * size_of::<Row>()
+            + capacity.sequences * (Output::MAX_ADJUSTMENTS + MAX_DRAFTS) * size_of::<TokenValue>()
     }
 
     pub fn result_bytes(capacity: &Capacity) -> usize {
@@ -137,6 +140,11 @@ impl Sampler {
                 ..Row::zeroed()
             };
             self.describe(&output.choice, &mut row);
+            if let Some(uncounted) = output.tentative {
+                row.flags |= TENTATIVE;
+                row.uncounted = uncounted.len() as u16;
+                self.adjustments.extend(uncounted.iter().map(|&token| TokenValue { token, value: 0.0 }));
+            }
             self.rows.push(row);
         }
         self.staged = [writer.array(&self.rows)?, writer.array(&self.adjustments)?];
@@ -155,7 +163,7 @@ impl Sampler {
                 row.noise_key = noise_key;
                 row.vocabulary = vocabulary_size.min(self.scores.width) as u32;
                 row.first_adjustment = self.adjustments.len() as u32;
-                row.adjustments = (biases.len() + banned.len()) as u32;
+                row.adjustments = (biases.len() + banned.len()) as u16;
                 let bans = banned.iter().map(|&token| (token, f32::NEG_INFINITY));
                 self.adjustments
                     .extend(biases.iter().copied().chain(bans).map(|(token, value)| TokenValue { token, value }));
@@ -228,10 +236,15 @@ impl Sampler {
     }
 
     pub fn reset_counts(&self, slot: Slot, prompt: &[u32], generated: &[u32]) -> Result<()> {
+        self.counts.clear(slot.0 as usize * self.scores.row_bytes(), self.scores.row_bytes())?;
+        self.add_counts(slot, prompt, generated)
+    }
+
+    pub fn add_counts(&self, slot: Slot, prompt: &[u32], generated: &[u32]) -> Result<()> {
         #[repr(C)]
         struct CountArguments([Address; 2], [u32; 3]);
+        assert!((slot.0 as usize) < self.scores.rows);
         let (offset, tokens) = (slot.0 as usize * self.scores.row_bytes(), [prompt, generated].concat());
-        self.counts.clear(offset, self.scores.row_bytes())?;
         if tokens.is_empty() {
             return Ok(());
         }
@@ -240,7 +253,7 @@ impl Sampler {
             [self.counts.address + offset as u64, self.history.address],
             [prompt.len(), tokens.len(), self.scores.width].map(|size| size as u32),
         );
-        // SAFETY: the layout is `CountArguments`, and `clear` and `write` checked both ranges.
+        // SAFETY: the layout is `CountArguments`, and both ranges were checked above.
         unsafe { self.module.launch(c"count_tokens", Launch::new([tokens.len().div_ceil(256), 1, 1], 256), &arguments) }
     }
 }

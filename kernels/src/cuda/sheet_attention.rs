@@ -37,7 +37,7 @@ impl SheetAttention {
         pages.write(0, &in_order)?;
         let for_each_row = |bytes: usize| DeviceBuffer::zeroed(device, most_rows * bytes);
         Ok(Self {
-            pool: KvPool(DeviceBuffer::zeroed(device, in_order.len() * kernels.page_bytes())?),
+            pool: KvPool::new(device, in_order.len() * kernels.page_bytes())?,
             kernels,
             most_rows,
             pages,

@@ -21,6 +21,8 @@ pub struct Staged {
     pub tokens: Address,
     pub output_rows: Address,
     pub attention: StagedWork,
+    pub sources: Address,
+    pub latent: StagedWork,
     pub cross: StagedWork,
     pub fed: Address,
     pub delta: StagedDelta,
@@ -31,6 +33,7 @@ pub struct Staged {
 pub struct StepPlanner {
     /// Set by the first attention shape, since all layers share one division of the batch.
     pub busy_items: Option<usize>,
+    pub drafts: usize,
     attention: AttentionWork,
     delta: Option<DeltaWork>,
 }
@@ -40,6 +43,10 @@ impl StepPlanner {
         self.attention.cross.get_or_insert_default();
     }
 
+    pub fn expect_latent_attention(&mut self) {
+        self.attention.latent.get_or_insert_default();
+    }
+
     pub fn expect_recurrence(&mut self) {
         self.delta.get_or_insert_default();
     }
@@ -47,11 +54,13 @@ impl StepPlanner {
     /// The most that [`Self::stage`] writes.
     pub fn bytes(&self, capacity: &Capacity) -> usize {
         let division = |pages: usize| {
-            capacity.tokens * (2 * size_of::<u32>() + size_of::<PromptTile>())
-                + capacity.sequences * (size_of::<DecodeItem>() + pages * size_of::<PageId>())
+            capacity.tokens * (2 * size_of::<u32>() + size_of::<PromptTile>() + size_of::<DecodeItem>())
+                + capacity.sequences * pages * size_of::<PageId>()
         };
         division(capacity.context.div_ceil(PAGE_TOKENS))
             + capacity.tokens * size_of::<[u32; 4]>()
+            // For latent attention, and the sources.
+            + division(0)
             + self.attention.cross.as_ref().map_or(0, |_| division(CROSS_PAGES))
             + DeltaWork::bytes(capacity)
             + SLACK_BYTES
@@ -68,12 +77,13 @@ impl StepPlanner {
         }
         let mut output_rows: Vec<u32> = batch.outputs.iter().map(|output| output.row as u32).collect();
         let live_rows = tokens.len() as u32;
+        let decoded_tokens = if batch.drafting.short_spans { 1 + self.drafts } else { 1 };
         if let Some(size) = batch.graph_size {
-            assert!(tokens.len() == batch.spans.len() && tokens.len() <= size);
+            assert!(tokens.len() <= size && batch.spans.iter().all(|span| span.tokens() <= decoded_tokens));
             tokens.resize(size, 0);
             output_rows.resize(size, 0);
         }
-        self.attention.plan(batch, self.busy_items.unwrap_or(1));
+        self.attention.plan(batch, decoded_tokens, self.busy_items.unwrap_or(1));
         let mut staged = Staged {
             rows: tokens.len(),
             live_rows: writer.array(&[live_rows])?,
@@ -83,15 +93,24 @@ impl StepPlanner {
             ..Staged::default()
         };
         staged.attention.places = writer.array(&self.attention.places)?;
+        staged.attention.short_spans = decoded_tokens > 1;
+        if self.drafts > 0 {
+            let mut sources: Vec<u32> = batch.drafting.sources.iter().map(|&row| row as u32).collect();
+            sources.resize(tokens.len(), 0);
+            staged.sources = writer.array(&sources)?;
+        }
+        if let Some(division) = &self.attention.latent {
+            staged.latent = stage_division(division, writer)?;
+        }
         if let Some(CrossWork { division, windows, fed }) = &self.attention.cross {
             staged.cross = StagedWork { windows: writer.array(windows)?, ..stage_division(division, writer)? };
             staged.fed = writer.array(fed)?;
         }
         if let Some(delta) = &mut self.delta {
-            staged.delta = delta.stage(batch, writer)?;
+            staged.delta = delta.stage(batch, decoded_tokens, writer)?;
         }
-        staged.attention.pages = writer.array(&self.attention.pages)?;
-        staged.cross.pages = staged.attention.pages;
+        let pages = writer.array(&self.attention.pages)?;
+        (staged.attention.pages, staged.latent.pages, staged.cross.pages) = (pages, pages, pages);
         Ok(staged)
     }
 }

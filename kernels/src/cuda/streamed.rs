@@ -69,6 +69,7 @@ impl Streamed {
 
     pub fn run(&self, tuning: &Tuning, product: Product<'_>, ending: Ending<'_>, out: &Tensor) -> Result<()> {
         let Product { tokens, input, normed, weight, bias, scale } = product;
+        let weight = weight.dense();
         let StreamPlan { tile_tokens, tile_rows, split, ring_kib, window_kib, handover } =
             tuning.plan(self.multiprocessors, tokens, weight.rows, weight.width);
         let tile =

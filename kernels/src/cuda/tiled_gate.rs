@@ -52,7 +52,7 @@ impl TiledGate {
         let (module, blocks) = if tokens > TILE { (&self.paired, 2) } else { (&self.alone, 1) };
         let clusters = (tokens.div_ceil(blocks * TILE) * outputs.div_ceil(TILE)).min(self.multiprocessors / blocks);
         let arguments = Arguments {
-            weights: tensor_map(weight, TILE)?,
+            weights: tensor_map(weight.dense(), TILE)?,
             input: tensor_map(input, TILE)?,
             out: out.address(),
             tokens: tokens as u32,

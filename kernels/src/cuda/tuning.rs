@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use super::packed::PackedTuning;
+
 /// The most tokens that the streamed product takes.
 pub const MAX_STREAMED_TOKENS: usize = 64;
 
@@ -44,6 +46,7 @@ pub struct Tuning {
     pub expert_tile_room: f32,
     /// Overrides by a matrix's rows and columns.
     pub plans: HashMap<(usize, usize), StreamPlan>,
+    pub packed: PackedTuning,
 }
 
 impl Default for Tuning {
@@ -55,6 +58,7 @@ impl Default for Tuning {
             timed_algorithms: true,
             expert_tile_room: 2.0,
             plans: HashMap::new(),
+            packed: PackedTuning::default(),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use rayon::prelude::*;
 
 use super::device::{Device, Event};
-use super::memory::HostBuffer;
+use super::memory::{DeviceBuffer, HostBuffer};
 use super::rowwise::{RandomRows, Rowwise};
 use super::tensors::{Tensor, narrow_into};
 use crate::{Error, Result, StoredBlock, WeightBlock};
@@ -44,30 +44,43 @@ impl Uploader {
     }
 
     pub fn copy(&mut self, block: &StoredBlock<'_>, matrix: &Tensor, first_row: usize) -> Result<()> {
-        while self.buffers.len() < 2 {
-            self.buffers.push((HostBuffer::new(&self.device, BUFFER_BYTES)?, Event::new(&self.device)?));
-        }
         let (dtype, width, row_bytes) = (matrix.dtype, matrix.width, matrix.row_bytes());
         if row_bytes > BUFFER_BYTES {
             return Err(Error::Unsupported(format!("a matrix of {width} columns is too wide for CUDA")));
         }
+        self.write_rows(&matrix.buffer, first_row * row_bytes, block.rows, row_bytes, |row, to| {
+            let from = block.row(row, width);
+            let (values, padding) = to.split_at_mut(width * dtype.bytes());
+            if block.dtype == dtype {
+                values.copy_from_slice(from);
+            } else {
+                narrow_into(dtype, block.dtype.widen(from), values);
+            }
+            padding.fill(0);
+        })
+    }
+
+    /// `write` fills the whole of a row, given its number.
+    pub fn write_rows(
+        &mut self,
+        to: &DeviceBuffer,
+        offset: usize,
+        rows: usize,
+        row_bytes: usize,
+        write: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> Result<()> {
+        while self.buffers.len() < 2 {
+            self.buffers.push((HostBuffer::new(&self.device, BUFFER_BYTES)?, Event::new(&self.device)?));
+        }
         let rows_at_once = BUFFER_BYTES / row_bytes;
-        for start in (0..block.rows).step_by(rows_at_once) {
+        for start in (0..rows).step_by(rows_at_once) {
             self.buffers.swap(0, 1);
             let (buffer, copied) = &mut self.buffers[0];
             copied.wait()?;
-            let bytes = &mut buffer.bytes()[..rows_at_once.min(block.rows - start) * row_bytes];
-            bytes.par_chunks_exact_mut(row_bytes).enumerate().with_min_len(64).for_each(|(row, to)| {
-                let from = block.row(start + row, width);
-                let (values, padding) = to.split_at_mut(width * dtype.bytes());
-                if block.dtype == dtype {
-                    values.copy_from_slice(from);
-                } else {
-                    narrow_into(dtype, block.dtype.widen(from), values);
-                }
-                padding.fill(0);
-            });
-            matrix.buffer.write((first_row + start) * row_bytes, bytes)?;
+            let bytes = &mut buffer.bytes()[..rows_at_once.min(rows - start) * row_bytes];
+            let numbered = bytes.par_chunks_exact_mut(row_bytes).enumerate();
+            numbered.with_min_len(64).for_each(|(row, bytes)| write(start + row, bytes));
+            to.write(offset + start * row_bytes, bytes)?;
             copied.record()?;
         }
         Ok(())

@@ -1,9 +1,10 @@
 use flotilla_kernels::{
-    AttentionShape, Backend, Batch, Dtype, Input, Inspect, PageId, Reach, RopeShape, Sharpening, Span, SparseBlocks,
+    AttentionShape, Backend, Batch, CacheFormat, CacheScales, Dtype, Input, Inspect, PageId, Reach, RopeShape,
+    Sharpening, Span, SparseBlocks,
 };
 use half::{bf16, f16};
 
-use crate::sequences::{PAGES, grow, place, rope_table};
+use crate::sequences::{DRAFTS, PAGES, grow, place, rope_table};
 use crate::support::{CAPACITY, EPSILON, assert_close, cpu, cuda, finish, norm, random};
 
 #[derive(Clone, Copy)]
@@ -57,6 +58,7 @@ fn attend<B: Inspect>(
 ) -> Vec<Vec<f32>> {
     let (in_width, out_width) = (shape.input_width(), shape.output_width());
     let sharpening = shape.sharpening.filter(|_| prepared.is_none());
+    backend.expect_drafts(DRAFTS);
     let attention = backend.attention(AttentionShape { sharpening, ..shape }).unwrap();
     let table = rope_table(shape.rope_size);
     let axes: Vec<u8> = (0..3).cycle().take(if interleaved_axes { shape.rope_size / 2 } else { 0 }).collect();
@@ -64,6 +66,7 @@ fn attend<B: Inspect>(
     let norms = head_norms.then(|| [1, 2].map(|seed| norm(backend, seed, shape.head_size)));
     let norms = norms.as_ref().map(|[query, key]| (query, key));
     let mut pool = backend.kv_pool(&attention, PAGES).unwrap();
+    backend.scale_cache(&mut pool, CacheScales { key: 0.25, value: 1.0 / 256.0 });
     let inputs = |step, positions: &[usize]| {
         let mut inputs = random(step, positions.len() * in_width, 1.0);
         for (&position, row) in positions.iter().zip(inputs.chunks_mut(in_width)) {
@@ -136,6 +139,16 @@ fn gates_and_partial_rope_on_three_axes_match_the_cpu() {
     check(AttentionShape { rope_size: 64, gated: true, ..shape([16, 4, 256], Reach::All) }, layer, Dtype::Bf16);
     check(AttentionShape { rope_size: 12, gated: true, ..shape([3, 1, 64], Reach::All) }, layer, Dtype::F16);
     check(shape([2, 1, 192], Reach::All), layer, Dtype::Bf16);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_fp8_cache_matches_the_cpu() {
+    let narrow = |sizes| AttentionShape { cache: CacheFormat::Fp8, ..shape(sizes, Reach::All) };
+    // Without rope, so that no key lies on a tie between two levels on only one of the back ends.
+    check(narrow([8, 2, 128]), BARE, Dtype::Bf16);
+    check(narrow([7, 1, 72]), BARE, Dtype::F16);
+    check(AttentionShape { gated: true, rope_size: 64, ..narrow([2, 1, 256]) }, BARE, Dtype::Bf16);
 }
 
 #[test]

@@ -1,9 +1,10 @@
 use flotilla_kernels::{AttentionShape, Dtype, Inspect, Reach, Sheets};
 
-use crate::sequences::{CROSS_KEYS, PAGES, SEQUENCES, grow, pages_of};
+use crate::sequences::{CROSS_KEYS, DRAFTS, PAGES, SEQUENCES, grow, pages_of};
 use crate::support::{CAPACITY, assert_close, cpu, cuda, norm, random, sheet};
 
 fn attend<B: Inspect + Sheets>(backend: &mut B, shape: AttentionShape, masks: bool) -> Vec<Vec<f32>> {
+    backend.expect_drafts(DRAFTS);
     let attention = backend.attention(shape).unwrap();
     let [query_norm, key_norm] = [1, 2].map(|seed| norm(backend, seed, shape.head_size));
     let mut pool = backend.kv_pool(&attention, PAGES).unwrap();

@@ -1,10 +1,25 @@
-use flotilla_kernels::{Batch, DeltaShape, DeltaWeights, Dtype, Input, Inspect, Norm, Span, StateId};
+use flotilla_kernels::{Batch, DeltaShape, DeltaWeights, Dtype, Input, Inspect, Norm, NormKind, Span, StateId, noise};
 
-use crate::sequences::{SEQUENCES, grow};
-use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, norm, random};
+use crate::sequences::{DRAFTS, SEQUENCES, grow, length_of};
+use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, random};
+
+/// From 0.5 to 1.25. The norm's weights and the gates multiply an element's rounding error but not the row's size, which
+/// the tolerance goes by, so normal values would put a few elements past it.
+fn factors(seed: u64, count: usize) -> Vec<f32> {
+    (0..count as u32).map(|index| 0.5 + (noise::key(seed, index, 0) % 4) as f32 / 4.0).collect()
+}
+
+fn projection(shape: DeltaShape, seed: u64, rows: usize) -> Vec<f32> {
+    let mut values = random(seed, rows * shape.input_width(), 1.0);
+    for (row, values) in (0..).zip(values.chunks_mut(shape.input_width())) {
+        values[shape.channels()..][..shape.output_width()].copy_from_slice(&factors(row, shape.output_width()));
+    }
+    values
+}
 
 /// Each step's output, and then that of one more token on a copy of a state, and of a new sequence in a used one.
 fn recur<B: Inspect>(backend: &mut B, shape: DeltaShape) -> Vec<Vec<f32>> {
+    backend.expect_drafts(DRAFTS);
     let delta = backend.delta(shape).unwrap();
     // From heads that forget within a token to heads that remember hundreds.
     let rates = (0..shape.value_heads).map(|head| [0.003, 0.1, 9.0][head % 3]);
@@ -12,22 +27,27 @@ fn recur<B: Inspect>(backend: &mut B, shape: DeltaShape) -> Vec<Vec<f32>> {
     let weights = DeltaWeights {
         convolution: backend.vector(&random(6, shape.taps * shape.channels(), 0.5)).unwrap(),
         decay: backend.exact_vector(&decay).unwrap(),
-        norm: Norm { epsilon: 0.01, ..norm(backend, 7, shape.value_size) },
+        norm: Norm {
+            kind: NormKind::Rms,
+            weight: backend.vector(&factors(7, shape.value_size)).unwrap(),
+            bias: None,
+            epsilon: 0.01,
+        },
     };
     let mut pool = backend.state_pool(&delta, SEQUENCES + 1).unwrap();
     let widths = [shape.input_width(), shape.output_width()];
-    let inputs = |step, positions: &[usize]| vec![random(step, positions.len() * widths[0], 1.0)];
+    let inputs = |step, positions: &[usize]| vec![projection(shape, step, positions.len())];
     let mut outputs = grow(backend, widths, inputs, |backend, [projected, out]| {
         backend.recur(&delta, &weights, projected, &mut pool, out)
     });
 
     let [mut projected, mut out] = widths.map(|width| backend.activations(width).unwrap());
-    backend.write_activations(&mut projected, &random(99, 7 * widths[0], 1.0)).unwrap();
+    backend.write_activations(&mut projected, &projection(shape, 99, 7)).unwrap();
     let span = |tokens, position, state| Span {
         state: StateId(state),
         ..Span::new(Input::Tokens(tokens), position, &ANY_PAGES)
     };
-    let spans = vec![span(&[0], 199, SEQUENCES as u32), span(&[0], 0, 0), span(&[0; 5], 0, 1)];
+    let spans = vec![span(&[0], length_of(2), SEQUENCES as u32), span(&[0], 0, 0), span(&[0; 5], 0, 1)];
     backend.begin(&Batch { spans, ..Batch::default() }).unwrap();
     backend.copy_state(&mut pool, StateId(4), StateId(SEQUENCES as u32)).unwrap();
     backend.recur(&delta, &weights, &mut projected, &mut pool, &mut out).unwrap();

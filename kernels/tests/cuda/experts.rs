@@ -3,14 +3,15 @@ use flotilla_kernels::{
     Scoring, Span,
 };
 
+use crate::schemes::{Scheme, Weights, with_blocks};
 use crate::support::{
-    ANY_PAGES, CAPACITY, Results, assert_all_close, block, cpu, each_cuda, finish, linear, matrix, norm, prompt, random,
+    ANY_PAGES, CAPACITY, Results, assert_all_close, cpu, each_cuda, finish, linear, matrix, norm, prompt, random,
 };
 
 /// Unsorted pairs, each width of tile, and experts with several tiles.
 const BATCHES: [usize; 8] = [1, 2, 5, 33, 64, 150, 421, 1024];
 const SHARED_SIZE: usize = 40;
-const SOFTMAX: Routing = Routing {
+pub const SOFTMAX: Routing = Routing {
     experts: 60,
     chosen: 4,
     scoring: Scoring::Softmax,
@@ -22,12 +23,14 @@ const SOFTMAX: Routing = Routing {
 };
 
 #[derive(Clone, Copy, Debug)]
-struct Case {
-    hidden: usize,
-    inner: usize,
-    routing: Routing,
-    biased: bool,
-    shared: bool,
+pub struct Case {
+    pub hidden: usize,
+    pub inner: usize,
+    pub routing: Routing,
+    pub biased: bool,
+    pub shared: bool,
+    /// The experts' matrices take them in turn.
+    pub schemes: &'static [Scheme],
 }
 
 /// Each row is plus or minus one power of two, so its norm is exact and both back ends choose the same experts.
@@ -43,23 +46,29 @@ fn partly_held(experts: usize) -> Vec<Option<HeldExpert>> {
     (0..experts).map(|expert| (expert % 4 != 1).then(|| held(expert))).collect()
 }
 
-fn run<B: Inspect>(backend: &mut B, Case { hidden, inner, routing, biased, shared }: Case) -> (Results, ExpertCounts) {
+pub fn run<B: Inspect>(
+    backend: &mut B,
+    Case { hidden, inner, routing, biased, shared, schemes }: Case,
+) -> (Results, ExpertCounts) {
     let count = routing.experts;
     let shape = ExpertShape {
         hidden_size: hidden,
         intermediate_size: inner,
         slots: count + 1,
         sources: 1,
-        packed: false,
+        packed: !matches!(schemes, [Scheme::Plain]),
         routing,
     };
     let mut experts = backend.experts(shape).unwrap();
     for expert in 0..count {
-        let values =
-            |part, columns: usize| random(3 * expert as u64 + part, hidden * inner, (columns as f32).sqrt().recip());
-        let (gate, up, down) = (values(0, hidden), values(1, hidden), values(2, inner));
-        let weights = ExpertWeights { gate: block(&gate, hidden), up: block(&up, hidden), down: block(&down, inner) };
-        backend.load_expert(&mut experts, count - expert, weights).unwrap();
+        let all = [(0, inner, hidden), (1, inner, hidden), (2, hidden, inner)].map(|(part, rows, columns)| {
+            let seed = 3 * expert + part;
+            Weights::new(schemes[seed % schemes.len()], seed as u64, expert as u64, rows, columns)
+        });
+        with_blocks(&all, |blocks| {
+            let weights = ExpertWeights { gate: blocks[0], up: blocks[1], down: blocks[2] };
+            backend.load_expert(&mut experts, count - expert, weights).unwrap();
+        });
     }
     let (weight, bias) =
         (matrix(backend, 9001, count + usize::from(routing.shared_gate), hidden), random(9002, count, 0.05));
@@ -76,7 +85,7 @@ fn run<B: Inspect>(backend: &mut B, Case { hidden, inner, routing, biased, share
     let whole: Vec<_> =
         (0..count).map(|expert| Some(HeldExpert { slot: count - expert, copy: 0, copies: 1 })).collect();
     let decoding = || Span::new(Input::Tokens(&[0]), 0, &ANY_PAGES);
-    let padded = Batch { spans: (0..11).map(|_| decoding()).collect(), outputs: Vec::new(), graph_size: Some(16) };
+    let padded = Batch { spans: (0..11).map(|_| decoding()).collect(), graph_size: Some(16), ..Batch::default() };
     let batches: Vec<_> = BATCHES.into_iter().map(prompt).chain([padded]).collect();
     let mut results = Results::new();
     for (placement, held) in [("whole", whole), ("partial", partly_held(count))] {
@@ -106,7 +115,7 @@ fn run<B: Inspect>(backend: &mut B, Case { hidden, inner, routing, biased, share
     (results, backend.expert_counts(&router).unwrap())
 }
 
-fn check(case: Case) {
+pub fn check(case: Case) {
     let (expected, counts) = run(&mut cpu(CAPACITY), case);
     each_cuda(|backend, dtype, path| {
         let (actual, actual_counts) = run(backend, case);
@@ -118,14 +127,14 @@ fn check(case: Case) {
 #[test]
 #[ignore = "needs a GPU"]
 fn softmax_routing_matches_the_cpu() {
-    check(Case { hidden: 328, inner: 200, routing: SOFTMAX, biased: false, shared: false });
+    check(Case { hidden: 328, inner: 200, routing: SOFTMAX, biased: false, shared: false, schemes: &[Scheme::Plain] });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_few_large_experts_and_a_gated_shared_one_match_the_cpu() {
     let routing = Routing { experts: 5, chosen: 2, renormalise: false, shared_gate: true, ..SOFTMAX };
-    check(Case { hidden: 2120, inner: 459, routing, biased: false, shared: true });
+    check(Case { hidden: 2120, inner: 459, routing, biased: false, shared: true, schemes: &[Scheme::Plain] });
 }
 
 #[test]
@@ -133,9 +142,9 @@ fn a_few_large_experts_and_a_gated_shared_one_match_the_cpu() {
 fn grouped_routing_matches_the_cpu() {
     let groups = |count, kept, judged_by| Some(ExpertGroups { count, kept, judged_by });
     let routing = Routing { experts: 160, chosen: 6, groups: groups(8, 3, 1), scale: 2.5, ..SOFTMAX };
-    check(Case { hidden: 64, inner: 32, routing, biased: false, shared: true });
+    check(Case { hidden: 64, inner: 32, routing, biased: false, shared: true, schemes: &[Scheme::Plain] });
     let routing = Routing { experts: 256, chosen: 8, scoring: Scoring::Sigmoid, groups: groups(8, 4, 2), ..routing };
-    check(Case { hidden: 64, inner: 32, routing, biased: true, shared: true });
+    check(Case { hidden: 64, inner: 32, routing, biased: true, shared: true, schemes: &[Scheme::Plain] });
 }
 
 #[test]
@@ -143,5 +152,5 @@ fn grouped_routing_matches_the_cpu() {
 fn weighted_inputs_match_the_cpu() {
     let routing =
         Routing { experts: 16, chosen: 1, scoring: Scoring::Sigmoid, renormalise: false, weigh_input: true, ..SOFTMAX };
-    check(Case { hidden: 203, inner: 72, routing, biased: false, shared: true });
+    check(Case { hidden: 203, inner: 72, routing, biased: false, shared: true, schemes: &[Scheme::Plain] });
 }

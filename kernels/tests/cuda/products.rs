@@ -1,19 +1,26 @@
 use flotilla_kernels::cuda::{Handover, StreamPlan};
 use flotilla_kernels::{Batch, Choice, Dtype, Gate, Inspect, Output, Residual};
 
-use crate::support::{CAPACITY, Results, assert_all_close, cpu, cuda, each_cuda, linear, norm, prompt, random};
+use crate::schemes::{Scheme, stacked};
+use crate::support::{CAPACITY, Results, assert_all_close, cpu, cuda, each_cuda, linear_of, norm, prompt, random};
 
 #[derive(Clone, Copy, Debug)]
-struct Sizes {
-    hidden: usize,
-    inner: usize,
-    biased: bool,
+pub struct Sizes {
+    pub hidden: usize,
+    pub inner: usize,
+    pub biased: bool,
+    pub schemes: &'static [Scheme],
 }
 
 /// Every projection, fed by the norm in each of the ways that a model feeds it.
-fn project<B: Inspect>(backend: &mut B, Sizes { hidden, inner, biased }: Sizes, batches: &[usize]) -> Results {
-    let (down, up) = (linear(backend, 1, [hidden, inner], biased), linear(backend, 2, [inner, hidden], biased));
-    let (gated, head) = (linear(backend, 3, [2 * inner, hidden], biased), linear(backend, 4, [inner, hidden], biased));
+pub fn project<B: Inspect>(
+    backend: &mut B,
+    Sizes { hidden, inner, biased, schemes }: Sizes,
+    batches: &[usize],
+) -> Results {
+    let sizes = [(1, [hidden, inner]), (2, [inner, hidden]), (3, [2 * inner, hidden]), (4, [inner, hidden])];
+    let [down, up, gated, head] =
+        sizes.map(|(seed, size)| linear_of(stacked(backend, schemes, seed, size), backend, seed, size[0], biased));
     let norm = norm(backend, 5, hidden);
     let [mut state, mut input, mut out, mut scratch] =
         [hidden, inner, inner, 2 * inner].map(|width| backend.activations(width).unwrap());
@@ -23,7 +30,7 @@ fn project<B: Inspect>(backend: &mut B, Sizes { hidden, inner, biased }: Sizes, 
         let mut keep = |name: &str, width, values: flotilla_kernels::Result<Vec<f32>>| {
             results.push((format!("{name} of {tokens} tokens"), width, values.unwrap()));
         };
-        let output = |row| Output { row, choice: Choice::Forced(0), slot: None, logprobs: None };
+        let output = |row| Output { row, choice: Choice::Forced(0), slot: None, logprobs: None, tentative: None };
         let outputs: Vec<_> = (0..tokens).rev().step_by(2).take(CAPACITY.sequences).map(output).collect();
         let wanted = outputs.len() / 8..outputs.len();
         backend.write_activations(&mut state, &random(tokens as u64, tokens * hidden, 2.0)).unwrap();
@@ -57,7 +64,7 @@ fn projections_match_the_cpu() {
     let batches = [1, 3, 8, 9, 31, 33, 64, 100, 128, 129, 256, 300, 1000];
     let cases = [(64, 128, false), (200, 333, false), (203, 72, true), (1096, 2600, true), (328, 9000, false)].map(
         |(hidden, inner, biased)| {
-            let sizes = Sizes { hidden, inner, biased };
+            let sizes = Sizes { hidden, inner, biased, schemes: &[Scheme::Plain] };
             (sizes, project(&mut cpu(CAPACITY), sizes, &batches))
         },
     );
@@ -71,7 +78,7 @@ fn projections_match_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_division_of_a_streamed_product_matches_the_cpu() {
-    let (sizes, batches) = (Sizes { hidden: 520, inner: 840, biased: true }, [1, 27, 61]);
+    let (sizes, batches) = (Sizes { hidden: 520, inner: 840, biased: true, schemes: &[Scheme::Plain] }, [1, 27, 61]);
     let expected = project(&mut cpu(CAPACITY), sizes, &batches);
     let mut backend = cuda(Dtype::Bf16, CAPACITY, true);
     for tile_tokens in [8, 16, 32, 64] {

@@ -17,8 +17,9 @@ fn embed<B: Inspect>(backend: &mut B) -> Vec<f32> {
     let (mut hidden, logits) = (backend.activations(WIDTH).unwrap(), backend.logits(64).unwrap());
     let span = |input| Span::new(input, 0, &ANY_PAGES);
 
-    let outputs = vec![Output { row: 0, choice: Choice::Forced(41), slot: Some(Slot(7)), logprobs: None }];
-    backend.begin(&Batch { spans: vec![span(Input::Tokens(&[0]))], outputs, graph_size: None }).unwrap();
+    let outputs =
+        vec![Output { row: 0, choice: Choice::Forced(41), slot: Some(Slot(7)), logprobs: None, tentative: None }];
+    backend.begin(&Batch { spans: vec![span(Input::Tokens(&[0]))], outputs, ..Batch::default() }).unwrap();
     backend.sample(&logits, 0..1).unwrap();
     finish(backend);
 

@@ -32,6 +32,7 @@ fn output<'a>(row: usize, step: u32, width: usize, biases: &'a [(u32, f32)], ban
         choice: if row % 37 == 5 { Choice::Forced(row as u32 % 11) } else { choice },
         slot: Some(Slot(row as u32)),
         logprobs: [None, None, Some(0), None, Some(20), None, Some(5), None, None][row % 9],
+        tentative: (row % 12 == 3).then_some(&[12, 2, 12]),
     }
 }
 
@@ -51,7 +52,7 @@ fn sample<B: Inspect>(backend: &mut B, width: usize) -> Vec<Sampled> {
         backend.write_logits(&mut logits, &values).unwrap();
         let spans = vec![Span::new(Input::Tokens(&[0; ROWS]), 0, &ANY_PAGES)];
         let outputs = (0..ROWS).map(|row| output(row, step, width, &biases, &banned)).collect();
-        backend.begin(&Batch { spans, outputs, graph_size: None }).unwrap();
+        backend.begin(&Batch { spans, outputs, ..Batch::default() }).unwrap();
         let allow = |backend: &mut B, rows: std::ops::Range<usize>| {
             for row in rows.filter(|row| step != 1 && row % 13 < 2) {
                 // Some are shorter than the vocabulary, and some leave fewer tokens than top-k asks for.
@@ -66,6 +67,7 @@ fn sample<B: Inspect>(backend: &mut B, width: usize) -> Vec<Sampled> {
         backend.write_logits(&mut logits, &values[100 * width..]).unwrap();
         backend.sample(&logits, 100..ROWS).unwrap();
         results.extend(finish(backend));
+        (0..ROWS as u32).step_by(5).for_each(|slot| backend.add_counts(Slot(slot), &[12, 2, 2]).unwrap());
     }
     results
 }
@@ -100,7 +102,7 @@ fn a_row_of_nans_gives_a_valid_token() {
     backend.write_logits(&mut logits, &[f32::NAN; 5 * 999]).unwrap();
     let spans = vec![Span::new(Input::Tokens(&[0; 5]), 0, &ANY_PAGES)];
     let outputs = (0..5).map(|row| output(row, 0, 999, &[], &[])).collect();
-    backend.begin(&Batch { spans, outputs, graph_size: None }).unwrap();
+    backend.begin(&Batch { spans, outputs, ..Batch::default() }).unwrap();
     backend.sample(&logits, 0..5).unwrap();
     assert_eq!(finish(backend).iter().map(|sampled| sampled.token).collect::<Vec<_>>(), [0; 5]);
 }

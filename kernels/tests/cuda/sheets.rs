@@ -1,6 +1,6 @@
 use flotilla_kernels::{
-    Activation, Columns, Dtype, Inspect, Norm, NormKind, Overlay, RopeShape, Segment, SheetAttentionShape, Sheets, Tap,
-    Update,
+    Activation, Columns, Dtype, Inspect, Norm, NormKind, Overlay, RopeShape, RowOrder, Segment, SheetAttentionShape,
+    Sheets, Tap, Update,
 };
 
 use crate::sequences::{place, rope_table};
@@ -117,6 +117,26 @@ fn overlay_and_sum<B: Inspect>(backend: &mut B) -> Results {
         ("overlays".into(), width, backend.read_activations(&hidden, rows).unwrap()),
         ("sums".into(), width, sums.concat()),
     ]
+}
+
+fn copy_rows<B: Inspect>(backend: &mut B) -> Results {
+    let (rows, width) = (37, 264);
+    backend.expect_drafts(1);
+    let [mut from, mut out] = [width, 2 * width].map(|width| backend.activations(width).unwrap());
+    backend.write_activations(&mut from, &random(1, 100 * width, 1.0)).unwrap();
+    let (norm, mut batch) = (norm(backend, 2, width), prompt(rows));
+    batch.drafting.sources = (0..rows).map(|row| row * 7 % 100).collect();
+    backend.begin(&batch).unwrap();
+    backend.copy_rows(&from, RowOrder::Sources, Some(&norm), &mut out, width).unwrap();
+    backend.copy_rows(&from, RowOrder::Same, None, &mut out, 0).unwrap();
+    finish(backend);
+    vec![("copies".into(), 2 * width, backend.read_activations(&out, rows).unwrap())]
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn copied_rows_match_the_cpu() {
+    assert_all_close(&copy_rows(&mut cuda(Dtype::F16, CAPACITY, true)), &copy_rows(&mut cpu(CAPACITY)), Dtype::F16, "");
 }
 
 #[test]

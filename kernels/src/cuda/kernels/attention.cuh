@@ -1,13 +1,14 @@
 // What the attention kernels share: the KV layout, rope and masks.
-// Compiled for one HEAD_SIZE, QUERY_HEADS, KV_HEADS, REACH, ROPE_SIZE and GATED.
+// Compiled for one HEAD_SIZE, QUERY_HEADS, KV_HEADS, REACH, ROPE_SIZE, GATED and FP8_CACHE.
 //
-// A pool is [page, kv head, keys then values, 16 tokens, PADDED].
+// A pool is [page, kv head, keys then values, 16 tokens, PADDED]. In FP8 the last two are [run of 16 elements, 16 tokens,
+// 16 bytes], with a run's first 8 elements in its even bytes: `ldmatrix` then yields whole operands, transposed or not.
 #pragma once
 constexpr int PADDED = (HEAD_SIZE + 63) / 64 * 64;
 #include "paged.cuh"
 
 constexpr int GROUP = QUERY_HEADS / KV_HEADS;
-constexpr int PAGE_BYTES = 2 * TILE_BYTES;
+constexpr int CACHED_BYTES = FP8_CACHE ? TILE_BYTES / 2 : TILE_BYTES, PAGE_BYTES = 2 * CACHED_BYTES;
 constexpr int OUT_STRIDE = QUERY_HEADS * HEAD_SIZE, GATES = OUT_STRIDE + 2 * KV_HEADS * HEAD_SIZE;
 
 // The last two are not causal: the position of an item or a tile is its last key, and `windows` says how many keys it
@@ -32,6 +33,7 @@ struct Arguments {
   u32* arrivals;
   u64 on_second_axis[2], on_third_axis[2];  // a bit for each of rope's pairs
   float scale_log2, query_epsilon, key_epsilon, sharpening;
+  float key_scale, value_scale;  // what an FP8 level stands for; `scale_log2` includes the first
   int window, tile_count;  // `window` is also a chunk's length
   u32 last_place, sharpening_period;
   u32 block_tokens, local_blocks, block_stride, head_step, first_head;
@@ -63,6 +65,8 @@ struct Angles {
   float4 cos_sin[HEAD_ROUNDS];
   float query_factor = 1.0f;
 
+  Angles() = default;
+
   DEVICE Angles(const Arguments& a, int row, int position) {
     const uint4 place = a.rope ? a.places[row] : uint4{};
     each_pair([&](int round, int index) {
@@ -77,6 +81,21 @@ struct Angles {
     if (a.sharpening_period) query_factor += a.sharpening * __logf(1 + (position + 1) / a.sharpening_period);
   }
 };
+
+// E4M3, to the nearest and saturating. Scaled by 2^-120, a float has its exponent, and its subnormals in the same places.
+DEVICE char to_fp8(float x) {
+  const u32 bits = __float_as_uint(fminf(fabsf(x), 448.0f) * 0x1p-120f);
+  return char(__float_as_uint(x) >> 24 & 0x80 | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20);
+}
+
+// Of the two odd bytes.
+DEVICE u32 from_fp8(u32 bytes) {
+  constexpr u32 SHIFT = BFLOAT16 ? 4 : 1, FACTOR = BFLOAT16 ? 0x7b807b80 : 0x5c005c00;  // 2^120, or 2^8
+  const u32 small = bytes & 0x80008000 | bytes >> SHIFT & 0x7f007f00 >> SHIFT;
+  u32 pair;
+  asm("fma.rn." ELEMENT_PTX "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(small), "r"(FACTOR), "r"(0x80008000));
+  return pair;
+}
 
 struct Head {
   u32 low[HEAD_ROUNDS] = {}, high[HEAD_ROUNDS] = {};
@@ -130,6 +149,18 @@ struct Head {
   DEVICE void store_in_tile(char* tile, u32 row) const {
     store([&](int index) { return tile + tile_offset(row, index / 8) + index % 8 * 2; });
   }
+
+  // As a key or a value of a page.
+  DEVICE void cache(const Arguments& a, char* page, u32 row, bool is_value) const {
+    char* tile = page + is_value * CACHED_BYTES;
+    if (!FP8_CACHE) return store_in_tile(tile, row);
+    const float inverse = 1.0f / (is_value ? a.value_scale : a.key_scale);
+    const auto put = [&](int index, u32 pair) {
+      char* to = tile + index / 16 * 256 + row * 16 + index % 8 * 2 + index / 8 % 2;
+      to[0] = to_fp8(unpack(pair).x * inverse), to[2] = to_fp8(unpack(pair).y * inverse);
+    };
+    each_pair([&](int round, int index) { put(low_element(index), low[round]), put(high_element(index), high[round]); });
+  }
 };
 
 // Each warp copies its own 16 rows of a prompt tile's queries, with zeros for what is not there.
@@ -165,9 +196,10 @@ DEVICE void mask(const Arguments& a, float (&scores)[N], int first_key, const Qu
 
 // What multiplies two neighbouring outputs.
 DEVICE float2 gates_at(const Arguments& a, int row, int column) {
-  if (!GATED) return make_float2(1, 1);
+  const float scale = FP8_CACHE ? a.value_scale : 1.0f;
+  if (!GATED) return make_float2(scale, scale);
   const float2 gates = unpack(__ldg(reinterpret_cast<const u32*>(a.qkv + u64(row) * QKV_STRIDE + GATES + column)));
-  return make_float2(sigmoid(gates.x), sigmoid(gates.y));
+  return make_float2(scale * sigmoid(gates.x), scale * sigmoid(gates.y));
 }
 
 DEVICE void write_rows(const Arguments& a, const PromptTile& tile, int head, const Softmax& softmax, const float (&out)[PADDED / 2]) {

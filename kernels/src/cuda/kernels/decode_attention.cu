@@ -1,10 +1,11 @@
-// Attention for sequences that add one token, with the head norms, rope and the KV write fused in. Bound by reading
-// KV. The grid is (kv head x runs of 16 query heads, item). Each of a block's WARPS streams its own pages through
-// its own STAGES buffers; where a sequence has several shares, the last block to finish merges them.
+// Attention for sequences that add up to TOKENS tokens, with the head norms, rope and the KV write fused in. Bound by
+// reading KV. The queries of one kv head are numbered token by token, and the grid is (kv head x runs of 16 queries,
+// item). Each of a block's WARPS streams its own pages through its own STAGES buffers; where a sequence has several
+// shares, the last block to finish merges them.
 #include "warp_attention.cuh"
 
-constexpr int RUNS = (GROUP + 15) / 16, RUN_HEADS = GROUP < 16 ? GROUP : 16;
-constexpr int OWN_HEADS = (RUN_HEADS + WARPS - 1) / WARPS;
+constexpr int QUERIES = GROUP * TOKENS, RUNS = (QUERIES + 15) / 16, RUN_QUERIES = QUERIES < 16 ? QUERIES : 16;
+constexpr int OWN_QUERIES = (RUN_QUERIES + WARPS - 1) / WARPS, OWN_TOKENS = (TOKENS + WARPS - 1) / WARPS;
 // A partial result: the unnormalised output, then its peak and its total.
 constexpr int PARTIAL = PADDED + 4;
 static_assert(16 * PARTIAL * 4 <= STAGES * PAGE_BYTES, "a warp's results reuse its buffers");
@@ -12,17 +13,20 @@ static_assert(16 * PARTIAL * 4 <= STAGES * PAGE_BYTES, "a warp's results reuse i
 extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const Arguments a) {
   extern __shared__ __align__(16) char buffers[];
   __shared__ __align__(16) char queries[TILE_BYTES];
+  __shared__ __align__(16) element fresh[TOKENS][2][HEAD_SIZE];  // the new keys and values
   __shared__ bool merges;
   const DecodeItem item = a.items[blockIdx.y];
-  if (item.position < 0) {
+  const int kv_head = blockIdx.x / RUNS, run = blockIdx.x % RUNS, tokens = TOKENS == 1 ? 1 : item.tokens;
+  const int own_queries = min(16, GROUP * tokens - run * 16);
+  if (item.position < 0 || own_queries <= 0) {
     if (blockIdx.y == 0) await_inputs();
     return;
   }
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int kv_head = blockIdx.x / RUNS, run = blockIdx.x % RUNS;
-  const int first_head = kv_head * GROUP + run * 16, heads = min(16, GROUP - run * 16);
+  const auto token_of = [&](int query) { return min((run * 16 + query) / GROUP, tokens - 1); };
+  const auto head_of = [&](int query) { return kv_head * GROUP + (run * 16 + query) % GROUP; };
   const int window = window_of(a, item.row);
-  const int lowest = first_visible(window, item.position) / PAGE_TOKENS, newest = item.position / PAGE_TOKENS;
+  const int lowest = first_visible(window, item.position) / PAGE_TOKENS, newest = (item.position + tokens - 1) / PAGE_TOKENS;
   const int visible = newest + 1 - lowest;
   const int first = lowest + visible * item.share / item.shares + warp, end = lowest + visible * (item.share + 1) / item.shares;
 
@@ -39,36 +43,58 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   u32 ids[STAGES];
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage) ids[stage] = page_id(first + stage * WARPS);
-  const u32 newest_id = a.pages[item.first_page + newest];
-  const Angles angles(a, item.row, item.position);
+  // The last warps have the fewest queries, so they take the new tokens.
+  const auto own_token = [&](int i) { return WARPS - 1 - warp + i * WARPS; };
+  const auto is_fresh = [&](int token, int from, int to) {
+    const int page = (item.position + token) / PAGE_TOKENS;
+    return CAUSAL && token < tokens && from <= page && page < to;
+  };
+  const auto angles_of = [&](int token) { return Angles(a, item.row + token, item.position + token); };
+  u32 fresh_ids[OWN_TOKENS];
+  Angles query_angles[OWN_QUERIES], key_angles[OWN_TOKENS];
+#pragma unroll
+  for (int i = 0; i < OWN_TOKENS; ++i) {
+    const int token = min(own_token(i), tokens - 1);
+    fresh_ids[i] = page_id((item.position + token) / PAGE_TOKENS), key_angles[i] = angles_of(TOKENS == 1 ? 0 : token);
+  }
+#pragma unroll
+  for (int i = 0; i < OWN_QUERIES; ++i) query_angles[i] = TOKENS == 1 ? key_angles[0] : angles_of(token_of(warp + i * WARPS));
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage) fetch(first + stage * WARPS, ids[stage], stage);
   for (int i = threadIdx.x; i < TILE_BYTES / 16; i += 32 * WARPS) reinterpret_cast<uint4*>(queries)[i] = make_uint4(0, 0, 0, 0);
   __syncthreads();
 
   await_inputs();
-  const element* qkv = a.qkv + u64(item.row) * QKV_STRIDE;
-  const bool holds_newest = CAUSAL && first <= newest && newest < end && (newest - first) % WARPS == 0;
-  Head query[OWN_HEADS], key, value;
+  const auto head_in = [&](int token, int head) { return a.qkv + u64(item.row + token) * QKV_STRIDE + head * HEAD_SIZE; };
+  Head query[OWN_QUERIES], added[OWN_TOKENS][2];
 #pragma unroll
-  for (int i = 0; i < OWN_HEADS; ++i)
-    if (warp + i * WARPS < heads) query[i].load(qkv + (first_head + warp + i * WARPS) * HEAD_SIZE);
-  if (holds_newest) {
-    key.load(qkv + (QUERY_HEADS + kv_head) * HEAD_SIZE);
-    value.load(qkv + (QUERY_HEADS + KV_HEADS + kv_head) * HEAD_SIZE);
-    key.normalise_and_rotate(a.key_norm, a.key_epsilon, angles);
-    value.make_finite();
+  for (int i = 0; i < OWN_QUERIES; ++i)
+    if (warp + i * WARPS < own_queries) query[i].load(head_in(token_of(warp + i * WARPS), head_of(warp + i * WARPS)));
+#pragma unroll
+  for (int i = 0; i < 2 * OWN_TOKENS; ++i)
+    if (is_fresh(own_token(i / 2), first - warp, end)) added[i / 2][i % 2].load(head_in(own_token(i / 2), QUERY_HEADS + i % 2 * KV_HEADS + kv_head));
+#pragma unroll
+  for (int i = 0; i < OWN_TOKENS; ++i) {
+    const int token = own_token(i);
+    if (!is_fresh(token, first - warp, end)) continue;
+    added[i][0].normalise_and_rotate(a.key_norm, a.key_epsilon, key_angles[i]);
+    added[i][1].make_finite();
+#pragma unroll
+    for (int is_value = 0; is_value < 2; ++is_value) {
+      added[i][is_value].store([&](int index) { return fresh[token][is_value] + index; });
+      if (run == 0) added[i][is_value].cache(a, page_of(a, fresh_ids[i], kv_head), (item.position + token) % PAGE_TOKENS, is_value);
+    }
   }
 #pragma unroll
-  for (int i = 0; i < OWN_HEADS; ++i) {
-    if (warp + i * WARPS >= heads) break;
-    query[i].normalise_and_rotate(a.query_norm, a.query_epsilon, angles, angles.query_factor);
+  for (int i = 0; i < OWN_QUERIES; ++i) {
+    if (warp + i * WARPS >= own_queries) break;
+    query[i].normalise_and_rotate(a.query_norm, a.query_epsilon, query_angles[i], query_angles[i].query_factor);
     query[i].store_in_tile(queries, warp + i * WARPS);
   }
   __syncthreads();
 
   WarpAttention attention;
-  const QueryRows rows{{item.position, item.position}, {first_head + lane / 4, first_head + lane / 4 + 8}, window};
+  const QueryRows rows{{item.position + token_of(lane / 4), item.position + token_of(lane / 4 + 8)}, {head_of(lane / 4), head_of(lane / 4 + 8)}, window};
   for (int page = first, stage = 0; page < end; page += WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     const u32 coming = page_id(page + STAGES * WARPS);
     // Any sooner, the next kernel would take memory bandwidth and room that this one needs.
@@ -76,14 +102,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
     char* buffer = own + stage * PAGE_BYTES;
     await_copies<STAGES - 1>();
     __syncwarp();
-    if (CAUSAL && page == newest) {
-      // The page was fetched without this token, so the token goes into both copies.
-      const u32 row = item.position % PAGE_TOKENS;
-      key.store_in_tile(buffer, row);
-      value.store_in_tile(buffer + TILE_BYTES, row);
-      if (run == 0) {
-        key.store_in_tile(page_of(a, newest_id, kv_head), row);
-        value.store_in_tile(page_of(a, newest_id, kv_head) + TILE_BYTES, row);
+    if (CAUSAL && page >= item.position / PAGE_TOKENS) {
+      // The page may have been fetched before these tokens reached it.
+      for (int token = 0; token < tokens; ++token) {
+        if (!is_fresh(token, page, page + 1)) continue;
+        Head key, value;
+        key.load(fresh[token][0]), value.load(fresh[token][1]);
+        key.cache(a, buffer, (item.position + token) % PAGE_TOKENS, false), value.cache(a, buffer, (item.position + token) % PAGE_TOKENS, true);
       }
       __syncwarp();
     }
@@ -93,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   }
 
 #pragma unroll
-  for (int half = 0; half < (RUN_HEADS + 7) / 8; ++half) {
+  for (int half = 0; half < (RUN_QUERIES + 7) / 8; ++half) {
     float* partial = reinterpret_cast<float*>(own) + (lane / 4 + 8 * half) * PARTIAL;
     const float total = warp_reduce<4>(attention.softmax.total[half], Sum());
 #pragma unroll
@@ -105,24 +130,26 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
 
   constexpr int QUADS = HEAD_SIZE / 4;
   const auto write = [&](const Merged& merged, int quad) {
-    const int column = first_head * HEAD_SIZE + quad * 4;
-    const float2 low = gates_at(a, item.row, column), high = gates_at(a, item.row, column + 2);
-    merged.write(a.out + u64(item.row) * OUT_STRIDE + column, make_float4(low.x, low.y, high.x, high.y));
+    const int row = item.row + token_of(quad / QUADS), column = head_of(quad / QUADS) * HEAD_SIZE + quad % QUADS * 4;
+    const float2 low = gates_at(a, row, column), high = gates_at(a, row, column + 2);
+    merged.write(a.out + u64(row) * OUT_STRIDE + column, make_float4(low.x, low.y, high.x, high.y));
   };
   const int first_item = blockIdx.y - item.share;
-  const auto partial_of = [&](int share, int head) { return a.partials + (u64(first_item + share) * QUERY_HEADS + first_head + head) * PARTIAL; };
-  for (int i = threadIdx.x; i < heads * QUADS; i += 32 * WARPS) {
-    const int head = i / QUADS, column = i % QUADS * 4;
+  const auto partial_of = [&](int share, int query) {
+    return a.partials + ((u64(first_item + share) * KV_HEADS + kv_head) * QUERIES + run * 16 + query) * PARTIAL;
+  };
+  for (int i = threadIdx.x; i < own_queries * QUADS; i += 32 * WARPS) {
+    const int query = i / QUADS, column = i % QUADS * 4;
     Merged merged;
 #pragma unroll
     for (int other = 0; other < WARPS; ++other) {
-      const float* partial = reinterpret_cast<const float*>(buffers + other * STAGES * PAGE_BYTES) + head * PARTIAL;
+      const float* partial = reinterpret_cast<const float*>(buffers + other * STAGES * PAGE_BYTES) + query * PARTIAL;
       merged.add(*reinterpret_cast<const float4*>(partial + column), *reinterpret_cast<const float2*>(partial + PADDED));
     }
     if (item.shares == 1) {
       write(merged, i);
     } else {
-      float* partial = partial_of(item.share, head);
+      float* partial = partial_of(item.share, query);
       *reinterpret_cast<float4*>(partial + column) = merged.out;
       if (column == 0) *reinterpret_cast<float2*>(partial + PADDED) = make_float2(merged.peak, merged.total);
     }
@@ -138,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   }
   __syncthreads();
   if (!merges) return;
-  for (int i = threadIdx.x; i < heads * QUADS; i += 32 * WARPS) {
+  for (int i = threadIdx.x; i < own_queries * QUADS; i += 32 * WARPS) {
     constexpr int AT_ONCE = 16;
     Merged merged;
     for (int base = 0; base < item.shares; base += AT_ONCE) {

@@ -259,6 +259,8 @@ extern "C" __global__ void __launch_bounds__(Stage::THREADS) scan(const Argument
   const DeltaSpan span = a.spans[blockIdx.y];
   const int first_value = blockIdx.x * 16 * WARPS, own_value = first_value + threadIdx.x / 32 * 16;
   StatePart state(a, span, own_value);
+  const Log& log = log_of(a, span, own_value / VALUE_SIZE);
+  state.catch_up(log.updates, log.pending(span.position), own_value % VALUE_SIZE);
   const auto stage_of = [&](int token) { return Stage(memory + token / CHUNK % STAGES * Stage::BYTES); };
   const auto fetch = [&](int token) {
     if (token < span.tokens) stage_of(token).fetch(a, Chunk(span, token), first_value);
@@ -287,6 +289,8 @@ extern "C" __global__ void __launch_bounds__(128) gate_heads(const Arguments a) 
   const int column = min(wanted, OUT_STRIDE - 8), end = min(first + PIECE, span.tokens);
   const auto weight = Packed<8>::load(a.norm + column % VALUE_SIZE);
   await_inputs();
+  // Not in `scan`, where several blocks may read it.
+  if (first == 0 && wanted == column && column % VALUE_SIZE == 0) log_of(a, span, column / VALUE_SIZE).settled = span.position + span.tokens;
   for (int token = first; token < end; token += AT_ONCE) {
     Packed<8> values[AT_ONCE] = {}, gates[AT_ONCE] = {};
     const auto is_own = [&](int i) { return token + i < end && wanted == column; };

@@ -1,5 +1,5 @@
-// The gated delta net for sequences that add one token, with the convolution and the gated norm fused in. The grid is
-// (value head, sequence). Bound by reading and writing the state, which is fetched while the projection still runs.
+// The gated delta net for sequences that add up to TOKENS tokens, with the convolution and the gated norm fused in. The
+// grid is (value head, sequence). Bound by reading the state, which is fetched while the projection still runs.
 #include "delta.cuh"
 
 constexpr int THREADS = 2 * VALUE_SIZE, OWN_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE;
@@ -18,43 +18,51 @@ DEVICE void each_channel_pair(int head, Visit visit) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, KEY_SIZE * VALUE_SIZE > 128 * 128 ? 1 : 2) delta_token(const Arguments a) {
-  __shared__ __align__(16) float mixed[OWN_CHANNELS];
-  let_next_kernel_start();
-  const DeltaSpan span = a.spans[blockIdx.y];
-  if (span.tokens == 0) {
-    if (blockIdx.y == 0) await_inputs();
-    return;
-  }
-  const int head = blockIdx.x, lane = threadIdx.x % 32, first_value = threadIdx.x / 32 * 16;
-  StatePart state(a, span, head * VALUE_SIZE + first_value);
-  float2 remembered[ROUNDS] = {}, newest_weight[ROUNDS];
-  each_channel_pair(head, [&](int round, int, int channel) {
+// What this block's tokens give the recurrence.
+struct Inputs {
+  float mixed[TOKENS][OWN_CHANNELS];  // the query, the key and the value
+  float gates[TOKENS][VALUE_SIZE], decays[TOKENS], strengths[TOKENS];
+};
+
+struct Convolution {
+  float2 weights[ROUNDS][TAPS], seen[ROUNDS][TAPS];
+
+  DEVICE Convolution(const Arguments& a, const DeltaSpan& span, int head) {
+    each_channel_pair(head, [&](int round, int, int channel) {
 #pragma unroll
-    for (int tap = 0; tap + 1 < TAPS; ++tap) {
-      const int position = span.position + tap + 1 - TAPS;
-      const float2 x = position < 0 ? make_float2(0, 0) : load_pair(ring_row(a, span, position) + channel);
-      const float2 weight = load_pair(a.convolution + tap * CHANNELS + channel);
-      remembered[round].x += x.x * weight.x, remembered[round].y += x.y * weight.y;
-    }
-    newest_weight[round] = load_pair(a.convolution + (TAPS - 1) * CHANNELS + channel);
-  });
-  // Two of the four lanes that share a pair of values each write one.
-  const int written = first_value + lane / 4 + lane % 2 * 8;
-  const float norm_weight = widen(a.norm[written]);
+      for (int tap = 0; tap < TAPS; ++tap) {
+        const int position = span.position + tap - TAPS;
+        weights[round][tap] = load_pair(a.convolution + tap * CHANNELS + channel);
+        seen[round][tap] = tap == 0 || position < 0 ? make_float2(0, 0) : load_pair(ring_row(a, span, position) + channel);
+      }
+    });
+  }
 
-  await_inputs();
-  const element* input = a.projected + u64(span.row) * IN_STRIDE;
-  const float gate = silu(widen(input[CHANNELS + head * VALUE_SIZE + written]));
-  const float decay = __expf(log_decay(a, span.row, head)), beta = strength(a, span.row, head);
-  each_channel_pair(head, [&](int round, int own, int channel) {
-    const u32 pair = *reinterpret_cast<const u32*>(input + channel);
-    const float2 x = unpack(pair), weight = newest_weight[round];
-    mixed[own] = silu(remembered[round].x + x.x * weight.x), mixed[own + 1] = silu(remembered[round].y + x.y * weight.y);
-    if (own >= 2 * KEY_SIZE || head % SHARING == 0) *reinterpret_cast<u32*>(ring_row(a, span, span.position) + channel) = pair;
-  });
-  __syncthreads();
+  DEVICE void run(const Arguments& a, const DeltaSpan& span, int head, Inputs& inputs) {
+    each_channel_pair(head, [&](int round, int own, int channel) {
+      u32 pairs[TOKENS];
+#pragma unroll
+      for (int token = 0; token < TOKENS; ++token)
+        pairs[token] = *reinterpret_cast<const u32*>(a.projected + u64(span.row + min(token, span.tokens - 1)) * IN_STRIDE + channel);
+#pragma unroll
+      for (int token = 0; token < TOKENS; ++token) {
+        float2 sum = {0, 0};
+#pragma unroll
+        for (int tap = 0; tap < TAPS; ++tap) {
+          const float2 x = seen[round][tap] = tap + 1 < TAPS ? seen[round][tap + 1] : unpack(pairs[token]);
+          sum.x += x.x * weights[round][tap].x, sum.y += x.y * weights[round][tap].y;
+        }
+        inputs.mixed[token][own] = silu(sum.x), inputs.mixed[token][own + 1] = silu(sum.y);
+        if (token < span.tokens && (own >= 2 * KEY_SIZE || head % SHARING == 0))
+          *reinterpret_cast<u32*>(ring_row(a, span, span.position + token) + channel) = pairs[token];
+      }
+    });
+  }
+};
 
+// Finds one token's update, and returns the result for the value that this lane writes.
+DEVICE float recur(const StatePart& state, const float* mixed, float decay, float beta, LoggedUpdate& update) {
+  const int lane = threadIdx.x % 32, first_value = threadIdx.x / 32 * 16;
   const auto pair_at = [&](int offset, int i) { return *reinterpret_cast<const float2*>(mixed + offset + column_of(i)); };
   float by_key[2] = {}, by_query[2] = {}, key_squares = 0, query_squares = 0, overlap = 0;
 #pragma unroll
@@ -68,25 +76,62 @@ extern "C" __global__ void __launch_bounds__(THREADS, KEY_SIZE * VALUE_SIZE > 12
     }
   }
   const auto whole = [](float part) { return warp_reduce<4>(part, Sum()); };
+  const auto own_half = [&](const float (&parts)[2]) {
+    const float low = whole(parts[0]), high = whole(parts[1]);
+    return lane % 2 ? high : low;
+  };
+  const int value = first_value + lane / 4 + lane % 2 * 8;
   const float key_scale = rsqrtf(whole(key_squares) + LENGTH_EPSILON);
-  const float query_scale = rsqrtf((whole(query_squares) + LENGTH_EPSILON) * KEY_SIZE);
-  overlap = whole(overlap);
-  float change[2], result[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float value = mixed[2 * KEY_SIZE + first_value + lane / 4 + 8 * half];
-    change[half] = key_scale * beta * (value - decay * key_scale * whole(by_key[half]));
-    result[half] = query_scale * (decay * whole(by_query[half]) + overlap * change[half]);
+  const float change = key_scale * beta * (mixed[2 * KEY_SIZE + value] - decay * key_scale * own_half(by_key));
+  if (lane % 4 < 2) update.change[value] = change;
+  for (int i = threadIdx.x; i < KEY_SIZE; i += THREADS) update.key[i] = mixed[KEY_SIZE + i];
+  if (threadIdx.x == 0) update.decay = decay;
+  return rsqrtf((whole(query_squares) + LENGTH_EPSILON) * KEY_SIZE) * (decay * own_half(by_query) + whole(overlap) * change);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, KEY_SIZE * VALUE_SIZE > 128 * 128 ? 1 : 2) delta_token(const Arguments a) {
+  __shared__ __align__(16) Inputs inputs;
+  __shared__ LoggedUpdate updates[LOGGED];
+  let_next_kernel_start();
+  DeltaSpan span = a.spans[blockIdx.y];
+  if (span.tokens == 0) {
+    if (blockIdx.y == 0) await_inputs();
+    return;
   }
-  const float own_result = lane % 2 ? result[1] : result[0];
-  const float squares = block_reduce(lane % 4 < 2 ? own_result * own_result : 0.0f, Sum(), 0.0f);
-  if (lane % 4 < 2)
-    a.out[u64(span.row) * OUT_STRIDE + head * VALUE_SIZE + written] = narrow(own_result * rsqrtf(squares / VALUE_SIZE + a.epsilon) * norm_weight * gate);
-#pragma unroll
-  for (int i = 0; i < KEY_SIZE / 2; i += 2) {
-    const float2 k = pair_at(KEY_SIZE, i);
-    state.values[i] = decay * state.values[i] + k.x * change[half_of(i)];
-    state.values[i + 1] = decay * state.values[i + 1] + k.y * change[half_of(i)];
+  if (TOKENS == 1) span.tokens = 1;
+  const int head = blockIdx.x, lane = threadIdx.x % 32, first_value = threadIdx.x / 32 * 16;
+  Log& log = log_of(a, span, head);
+  int pending = log.pending(span.position);
+  StatePart state(a, span, head * VALUE_SIZE + first_value);
+  Convolution convolution(a, span, head);
+  // Two of the four lanes that share a pair of values each write one.
+  const int written = first_value + lane / 4 + lane % 2 * 8;
+  const float norm_weight = widen(a.norm[written]);
+  for (int i = threadIdx.x * 16; i < pending * sizeof(LoggedUpdate); i += THREADS * 16)
+    stream_async(shared_address(updates) + i, reinterpret_cast<const char*>(log.updates) + i);
+  commit_copies();
+  await_copies<0>();
+  __syncthreads();
+  state.catch_up(updates, pending, first_value);
+
+  await_inputs();
+  for (int i = threadIdx.x; i < span.tokens * VALUE_SIZE; i += THREADS)
+    inputs.gates[i / VALUE_SIZE][i % VALUE_SIZE] = silu(widen(a.projected[u64(span.row + i / VALUE_SIZE) * IN_STRIDE + CHANNELS + head * VALUE_SIZE + i % VALUE_SIZE]));
+  if (const int token = THREADS - 1 - threadIdx.x; token < span.tokens)
+    inputs.decays[token] = __expf(log_decay(a, span.row + token, head)), inputs.strengths[token] = strength(a, span.row + token, head);
+  convolution.run(a, span, head, inputs);
+  if (span.position == 0 || pending + span.tokens > LOGGED) {
+    state.store();
+    if (threadIdx.x == 0) log.settled = span.position;
+    pending = 0;
   }
-  state.store();
+  __syncthreads();
+  for (int token = 0; token < span.tokens; ++token) {
+    if (token > 0) state.catch_up(updates + token - 1, 1, first_value);
+    const float result = recur(state, inputs.mixed[token], inputs.decays[token], inputs.strengths[token], updates[token]);
+    const float scale = rsqrtf(block_reduce(lane % 4 < 2 ? result * result : 0.0f, Sum(), 0.0f) / VALUE_SIZE + a.epsilon);
+    if (lane % 4 < 2) a.out[u64(span.row + token) * OUT_STRIDE + head * VALUE_SIZE + written] = narrow(result * scale * norm_weight * inputs.gates[token][written]);
+  }
+  for (int i = threadIdx.x; i < span.tokens * sizeof(LoggedUpdate) / 16; i += THREADS)
+    reinterpret_cast<float4*>(log.updates + pending)[i] = reinterpret_cast<const float4*>(updates)[i];
 }

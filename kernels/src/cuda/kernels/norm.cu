@@ -9,7 +9,7 @@ struct NormArguments {
   const u32* rows;  // which row each block reads; null for its own
   const element *weight, *bias;
   element* out;
-  u32 width, stride;
+  u32 width, stride, out_stride;
   Kind kind;
   u32 adds;  // to what `out` holds
   float epsilon;
@@ -40,7 +40,7 @@ struct Moments {
 extern "C" __global__ void normalise(const NormArguments a) {
   let_next_kernel_start();
   const element* from = a.hidden + u64(a.rows ? a.rows[blockIdx.x] : blockIdx.x) * a.stride;
-  element* to = a.out + u64(blockIdx.x) * a.stride;
+  element* to = a.out + u64(blockIdx.x) * a.out_stride;
   const u32 first = threadIdx.x * 8, step = blockDim.x * 8;
   if (a.kind != IDENTITY)
     for (u32 i = first; i < a.stride; i += step) asm volatile("prefetch.global.L1 [%0];" ::"l"(a.weight + i));

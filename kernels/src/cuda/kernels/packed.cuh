@@ -119,7 +119,7 @@ DEVICE void unpack_half(const char* unit, u32 groups, const Levels& table, u32 h
   const uint2 tops = CODING == INT6 ? reinterpret_cast<const uint2*>(codes + 512)[lane] : make_uint2(0, 0);
 #pragma unroll
   for (u32 step = 0; step < 4; ++step) {
-    const uint2 factors = factors_of<CODING>(unit, CODING == WIDE ? 0 : groups, 4 * half + step, lane);
+    const uint2 factors = factors_of<CODING>(unit, groups, 4 * half + step, lane);
     const u32 top = (step < 2 ? tops.x : tops.y) >> (step % 2 * 8);
 #pragma unroll
     for (u32 r = 0; r < 4; ++r) {

@@ -7,10 +7,11 @@ DEVICE void fetch(const Arguments& a, const Task& task, u32 memory, u32 block) {
   if (block < task.blocks) {
     const u32 stage = memory + block % a.stages * a.stage_bytes, band_bytes = 4 * task.weights.unit_bytes(CODING);
     const u32 chunk = threadIdx.x % 16, column = (task.first_block + block) * BLOCK_COLUMNS + chunk * 8;
-    const bool present = column < a.input_stride;
+    const u32 bytes = column < a.input_width ? min(16, 2 * (a.input_width - column)) : 0;
     for (u32 row = threadIdx.x / 16; row < task.tokens; row += CONSUMERS / 16)
-      copy_async(stage + chunk / 8 * BOX_BYTES + row * 128 + (chunk ^ row) % 8 * 16,
-                 a.input + u64(task.first_input + row) * a.input_stride + (present ? column : 0), present);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   ::"r"(stage + chunk / 8 * BOX_BYTES + row * 128 + (chunk ^ row) % 8 * 16),
+                   "l"(a.input + u64(task.first_input + row) * a.input_stride + (bytes ? column : 0)), "r"(bytes) : "memory");
     const u32 band = threadIdx.x / 128;
     const char* units = task.weights.unit(CODING, task.first_row(a, band), task.first_block + block);
     for (u32 i = threadIdx.x % 128 * 16; i < band_bytes; i += 128 * 16) copy_async(stage + 2 * BOX_BYTES + band * band_bytes + i, units + i);

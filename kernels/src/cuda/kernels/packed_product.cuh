@@ -1,5 +1,5 @@
 // What the two products with packed weights share: out[tokens, outputs] = input[tokens, columns] weights^T, for one
-// matrix or for the experts' tiles. Compiled for one CODES, and for up to TOKENS tokens a task.
+// matrix or for the experts' tiles. Compiled for one CODES, GROUPS in a unit, and up to TOKENS tokens a task.
 //
 // A *task* is two bands of weights times a tile of tokens; with a gate, one band is of gate rows and one of up rows.
 // Each of eight warps takes a strip. `split` neighbouring blocks share out a task's columns. A stage holds one block of
@@ -11,7 +11,7 @@
 
 constexpr Coding CODING = Coding(CODES);
 constexpr u32 CONSUMERS = 256, SUM_STRIDE = 2 * BAND_ROWS + 4, BOX_BYTES = TOKENS * 128;
-// Only this many tokens can have a pending norm.
+// The most tokens that can have a pending norm.
 constexpr u32 SQUARE_STRIDE = 64;
 
 enum Ending : u32 { PLAIN, FLOAT32, GATED, RESIDUAL };
@@ -19,25 +19,25 @@ enum Handover : u32 { ON_START, ON_INPUT, ON_LAST_COPY, ON_SUMS };
 
 struct Arguments {
   TensorMap input_map;
-  Weights weights;       // with `slots`, only its kind counts, and tiles of other kinds are left out
+  Weights weights;       // with `slots`, only its kind counts; tiles of other kinds or groups are left out
   const Weights* slots;  // with `tiles`, for experts
   const Tile* tiles;
-  const element* input;
   const float* input_scales;   // of each row, or null
   const float* input_squares;  // [input_parts, SQUARE_STRIDE], or null
   char* out;
   const element *bias, *next_weight;
   element* next_normed;
   float* next_squares;
+  u32 tokens, token_tiles, row_tiles, outputs, columns, out_stride, pairs_an_input, input_parts;
+  u32 tiles_ready;  // routing had ended when this kernel was allowed to start
+  Ending ending;
+  float epsilon, scale;
+  const element* input;
   float* partials;  // without clusters: [block, TOKENS, SUM_STRIDE]
   u32* arrivals;    // and for each task
   Levels table;
-  u32 tokens, token_tiles, row_tiles, outputs, columns, input_stride, out_stride, pairs_an_input, input_parts;
-  u32 split, stages, stage_bytes, window;
-  u32 tiles_ready;  // routing had ended when this kernel was allowed to start
-  Ending ending;
+  u32 input_width, input_stride, split, stages, stage_bytes, window;
   Handover handover;
-  float epsilon, scale;
 };
 
 struct Task {
@@ -59,11 +59,12 @@ struct Task {
       first_token = tile.y, tokens = u16(tile.z), alone = tile.z >> 16;
       if (a.ending == GATED) scale = __uint_as_float(tile.w);
       if (tokens) weights = a.slots[tile.x];
-      if (weights.kind != a.weights.kind) tokens = 0;
+      if (weights.kind != a.weights.kind || weights.groups != GROUPS) tokens = 0;
       if (!tokens && blockIdx.x == 0) await_inputs();
     } else {
       first_token = token_tile * TOKENS, tokens = min(TOKENS, a.tokens - first_token), alone = a.token_tiles == 1;
     }
+    weights.groups = GROUPS;  // for the compiler
     first_input = first_token / a.pairs_an_input;
     first_block = weights.blocks * part / a.split, blocks = weights.blocks * (part + 1) / a.split - first_block;
   }

@@ -2,8 +2,8 @@
 // the input; and two warpgroups unpack the weights into registers and multiply. A task's blocks are a cluster.
 // Bound by reading weights up to about 32 tokens of four bits or 64 of eight, and then by the tensor cores.
 //
-// With FP8_INPUT the input has been rounded to FP8, and the codes are multiplied as they are, at twice the rate. With
-// FP8_INPUT 2 each block of columns has its own scale, and the sums are kept in units of the current one.
+// With FP8_INPUT the input has been rounded to FP8, and the codes are multiplied as they are, at twice the rate. Where
+// each block of columns has its own scale, the sums are kept in units of the current one.
 #include "packed_product.cuh"
 
 constexpr bool LARGE = TOKENS == 256;
@@ -103,7 +103,7 @@ DEVICE float2 consume(const Arguments& a, const Task& task, const char* memory, 
     const char *stage = memory + ring.stage * a.stage_bytes, *unit = stage + unit_offset;
     const u64 input = tile_descriptor(shared_address(stage), 1024);
     stages.weights_in[ring.stage].wait(ring.parity);
-    if (FP8_INPUT == 2) {
+    if (FP8_INPUT && GROUPS) {
       const uint2 factors = factors_of<FP8>(unit, 1, 0, lane);
       const float2 next = make_float2(block_scale(factors.x), block_scale(factors.y));
       const float2 ratios = make_float2(__fdividef(units.x, next.x), __fdividef(units.y, next.y));

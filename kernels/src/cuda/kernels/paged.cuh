@@ -9,10 +9,11 @@
 constexpr int PAGE_TOKENS = 16, TILE_BYTES = PAGE_TOKENS * PADDED * 2;
 constexpr int PROMPT_ROWS = 128;
 
-// One share of one decoding sequence's pages. A negative position is padding.
+// One share of one decoding sequence's pages, for its tokens from this row and position on. A negative position is padding.
 struct alignas(16) DecodeItem {
   int row, position, first_page;
-  u16 share, shares;
+  unsigned char share, shares;
+  u16 tokens;
 };
 
 // Up to PROMPT_ROWS consecutive tokens of one sequence.

@@ -26,10 +26,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) prompt_store(const Argu
         heads[i].store([&](int index) { return qkv + head * HEAD_SIZE + index; });
       } else if (head < min(HEADS, QUERY_HEADS + KV_HEADS)) {
         heads[i].normalise_and_rotate(a.key_norm, a.key_epsilon, angles);
-        heads[i].store_in_tile(page_of(a, page, head - QUERY_HEADS), position % PAGE_TOKENS);
+        heads[i].cache(a, page_of(a, page, head - QUERY_HEADS), position % PAGE_TOKENS, false);
       } else if (head < HEADS) {
         heads[i].make_finite();
-        heads[i].store_in_tile(page_of(a, page, head - QUERY_HEADS - KV_HEADS) + TILE_BYTES, position % PAGE_TOKENS);
+        heads[i].cache(a, page_of(a, page, head - QUERY_HEADS - KV_HEADS), position % PAGE_TOKENS, true);
       }
     }
   }
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cross_store(const Argum
     head.load(a.qkv + (u64(blockIdx.x) * 2 * KV_HEADS + index) * HEAD_SIZE);
     if (index < KV_HEADS) head.normalise_and_rotate(a.key_norm, a.key_epsilon, Angles(a, 0, 0));
     head.make_finite();
-    head.store_in_tile(page_of(a, a.pages[key / PAGE_TOKENS], index % KV_HEADS) + index / KV_HEADS * TILE_BYTES, key % PAGE_TOKENS);
+    head.cache(a, page_of(a, a.pages[key / PAGE_TOKENS], index % KV_HEADS), key % PAGE_TOKENS, index >= KV_HEADS);
   }
 }
 #endif

@@ -5,7 +5,7 @@
 
 constexpr u32 NONE = 0xffffffffu;
 constexpr u32 IN_PROMPT = 0x80000000u;
-constexpr u32 GENERAL = 1, PENALISED = 2;
+constexpr u32 GENERAL = 1, PENALISED = 2, TENTATIVE = 4;
 constexpr u32 THREADS = 1024, MAX_CANDIDATES = 4096;
 
 struct Row {
@@ -14,7 +14,8 @@ struct Row {
   float inverse_temperature;  // 0 is greedy
   float min_p_gap;            // how far below the best a score may lie
   float top_p, repetition, presence, frequency;
-  u32 first_adjustment, adjustments;
+  u32 first_adjustment;
+  u16 adjustments, uncounted;  // the uncounted tokens follow the adjustments
   u32 top_logprobs;  // NONE for no logprobs
   u32 first_result;
   u32 mask;  // NONE, or the word of `masks` at which its allowed tokens begin
@@ -54,7 +55,7 @@ DEVICE float score_of(u64 rank) { return rank ? unordered(u32(rank >> 32)) : -IN
 
 DEVICE void record(const Arguments& a, const Row& row, u32 token, float logprob) {
   a.results[row.first_result] = {token, logprob};
-  if (row.slot == NONE) return;
+  if (row.slot == NONE || row.flags & TENTATIVE) return;
   a.last_chosen[row.slot] = token;
   a.counts[u64(row.slot) * a.stride + token] += 1;
 }
@@ -176,6 +177,7 @@ DEVICE Field adjusted_scores(const Arguments& a, const Row& row, const float* lo
     const float4 before = *reinterpret_cast<const float4*>(field.scores + first);
     const uint4 seen = *reinterpret_cast<const uint4*>(counts + first);
     const auto penalise = [&](float score, u32 count, u32 token) {
+      for (u32 i = 0; i < row.uncounted; ++i) count += a.adjustments[row.first_adjustment + row.adjustments + i].token == token;
       if (count) score = score > 0.0f ? score / row.repetition : score * row.repetition;
       if (count & ~IN_PROMPT) score -= row.presence + row.frequency * float(count & ~IN_PROMPT);
       if (token < row.vocabulary) own_best = max(own_best, rank_of(score, token));
