@@ -13,6 +13,8 @@ pub struct Stages {
     width: usize,
     /// Stage by stage.
     ranks: Vec<Rank>,
+    /// Of its ranks and its encoders. None until one of them has encoded something.
+    tower: Option<Arc<Histogram>>,
 }
 
 #[derive(Clone)]
@@ -27,11 +29,16 @@ impl Stages {
     pub fn lay_out(&mut self, replica: &Assignment) {
         if (self.width, self.ranks.len()) != (replica.split().width(), replica.workers.len()) {
             let rank = |_| Rank { steps: Histogram::new(STEP_TIMES).into(), idle_micros: 0, collective_micros: None };
-            *self = Self { width: replica.split().width(), ranks: replica.workers.iter().map(rank).collect() };
+            (self.width, self.ranks) = (replica.split().width(), replica.workers.iter().map(rank).collect());
         }
     }
 
+    /// An encoder's number is beyond those of the ranks.
     pub fn add(&mut self, worker: usize, effort: &Effort) {
+        if effort.tower_counts.iter().any(|&count| count > 0) {
+            let tower = self.tower.get_or_insert_with(|| Histogram::new(STEP_TIMES).into());
+            tower.merge(&effort.tower_counts, effort.tower_micros);
+        }
         let Some(rank) = self.ranks.get_mut(worker) else { return };
         rank.steps.merge(&effort.step_counts, effort.step_micros);
         rank.idle_micros += effort.idle_micros;
@@ -42,12 +49,17 @@ impl Stages {
 
     /// Each replica comes with its model and its id.
     pub fn scrape(scrape: &mut Scrape, replicas: &[(&str, &str, Self)]) -> fmt::Result {
-        let ranks = replicas.iter().flat_map(|&(model, id, Self { width, ref ranks })| {
+        let ranks = replicas.iter().flat_map(|&(model, id, Self { width, ref ranks, .. })| {
             ranks.iter().enumerate().map(move |(index, rank)| {
                 let (stage, place) = ((index / width).to_string(), (index % width).to_string());
                 ([("model", model.to_owned()), ("replica", id.to_owned()), ("stage", stage), ("rank", place)], rank)
             })
         });
+        let towers = replicas
+            .iter()
+            .filter_map(|(model, id, stages)| Some(([("model", *model), ("replica", *id)], stages.tower.as_ref()?)));
+        let help = "Time from the pixels of a picture or a video to its features on the host";
+        scrape.histogram(&towers.collect(), "flotilla_tower_seconds", help, |it| it)?;
         let seconds = |micros: u64| micros as f64 / 1e6;
         let all: Rows<_> = ranks.clone().collect();
         scrape.histogram(&all, "flotilla_stage_step_seconds", "Time that a rank takes over a step", |it| &it.steps)?;

@@ -72,7 +72,7 @@ impl Experts {
         }
     }
 
-    fn tensors(&self, expert: usize) -> [Tensor; 3] {
+    pub(crate) fn tensors(&self, expert: usize) -> [Tensor; 3] {
         let ExpertParameters { gate, up, down } = self.expert(expert);
         [gate.tensor, up.tensor, down.tensor]
     }
@@ -81,13 +81,11 @@ impl Experts {
 impl Architecture {
     /// Follows the way in which a checkpoint stores its experts: one by one, or fused in either axis order.
     ///
-    /// `shape_of` looks a tensor up in the checkpoint. Where no way fits, the family's usual one stays, so that a
+    /// `holds` says whether it has a tensor of that shape. Where no way fits, the family's usual one stays, so that a
     /// check against [`Self::tensors`] names what is wrong.
     #[must_use]
-    pub fn stored_as(mut self, shape_of: impl Fn(&str) -> Option<Vec<usize>>) -> Self {
-        let fits = |experts: &Experts| {
-            experts.tensors(0).iter().all(|tensor| shape_of(&tensor.name).is_some_and(|shape| shape == tensor.shape))
-        };
+    pub fn stored_as(mut self, holds: impl Fn(&Tensor) -> bool) -> Self {
+        let fits = |experts: &Experts| experts.tensors(0).iter().all(&holds);
         for layer in &mut self.layers {
             let FeedForward::Experts(experts) = &mut layer.feed_forward else { continue };
             let others = experts.storage.alternatives().into_iter();
@@ -99,6 +97,26 @@ impl Architecture {
             }
         }
         self
+    }
+
+    /// The name that this architecture has for a checkpoint's tensor.
+    pub fn own_name(&self, stored: &str) -> String {
+        let renamed = |(alias, own): &(&str, &str)| Some(format!("{own}{}", stored.strip_prefix(alias)?));
+        self.aliases.iter().find_map(renamed).or_else(|| self.nested_name(stored)).unwrap_or_else(|| stored.to_owned())
+    }
+
+    /// A model that is saved without its head, as embedding models are, has no `model.` before its names.
+    fn nested_name(&self, stored: &str) -> Option<String> {
+        let parts: &[&str] = match self.embedding.tensor.name.as_str() {
+            "model.embed_tokens.weight" => &["embed_tokens.", "layers.", "norm."],
+            "model.language_model.embed_tokens.weight" => &["language_model.", "visual."],
+            _ => &[],
+        };
+        parts.iter().any(|part| stored.starts_with(part)).then(|| format!("model.{stored}"))
+    }
+
+    pub(crate) fn ignore(&mut self, prefixes: &[&str]) {
+        self.unused.extend(prefixes.iter().map(|&prefix| Unused::Starting(prefix.to_owned())));
     }
 
     pub fn is_ignorable(&self, tensor: &str) -> bool {
@@ -115,12 +133,14 @@ impl Architecture {
         for layer in &self.layers {
             tensors.extend(layer.norms().flat_map(Norm::parameters).chain(layer.mixer.parameters()).map(stored));
             tensors.extend(layer.feed_forward.dense().into_iter().flat_map(|dense| dense.parameters()).map(stored));
+            tensors.extend(layer.gates.iter().flatten().map(stored));
             if let Some(experts) = layer.experts() {
                 tensors.extend(experts.router_parameters().map(stored));
                 tensors.extend((0..experts.routing.experts).flat_map(|expert| experts.tensors(expert)));
             }
         }
         tensors.extend(self.final_norm.parameters().chain(&self.head.weight).map(stored));
+        tensors.extend(self.vision.iter().flat_map(|vision| vision.tower.parameters()).map(stored));
         let mut seen = HashSet::new();
         tensors.retain(|tensor| seen.insert(tensor.name.clone()));
         tensors

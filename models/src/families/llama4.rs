@@ -1,10 +1,8 @@
 //! Llama 4's text model: chunked layers with rope, full ones without, and experts whose input is weighted.
 
 use super::Family;
-use super::blocks::{
-    Bias, Decoder, Defaults, Keys, interleave_rope, layer_numbers, layer_reaches, softmax_routing, stored_dtype,
-};
-use crate::architecture::{ExpertStorage, Unused};
+use super::blocks::{Bias, Decoder, Defaults, Keys, interleave_rope, layer_numbers, layer_reaches, softmax_routing};
+use crate::architecture::ExpertStorage;
 use crate::json::{Fields, as_integer};
 use crate::rope::MAX_POSITIONS;
 use crate::{
@@ -12,8 +10,6 @@ use crate::{
 };
 
 pub(super) const FAMILY: Family = Family { name: "llama4_text", class: "Llama4ForCausalLM", read };
-pub(super) const WITH_TOWER: Family =
-    Family { name: "llama4", class: "Llama4ForConditionalGeneration", read: read_nested };
 
 const DEFAULTS: Defaults = Defaults {
     vocabulary: 202_048,
@@ -34,16 +30,7 @@ fn read(config: &Fields<'_>) -> Result<Architecture> {
     read_under(config, FAMILY.name, "")
 }
 
-fn read_nested(config: &Fields<'_>) -> Result<Architecture> {
-    let text =
-        config.object("text_config")?.ok_or_else(|| config.refuse("text_config", "it must describe the text model"))?;
-    let mut model = read_under(&text, WITH_TOWER.name, "language_model.")?;
-    model.dtype = model.dtype.or(stored_dtype(config)?);
-    model.unused.extend(["vision_model.", "multi_modal_projector."].map(|part| Unused::Starting(part.to_owned())));
-    Ok(model)
-}
-
-fn read_under(config: &Fields<'_>, family: &'static str, root: &'static str) -> Result<Architecture> {
+pub(super) fn read_under(config: &Fields<'_>, family: &'static str, root: &'static str) -> Result<Architecture> {
     let mut decoder = Decoder::read(config, &DEFAULTS)?;
     decoder.root = root;
     let (attention, feed_forward) = (attention(config, &decoder)?, feed_forward(config, &decoder)?);

@@ -16,9 +16,12 @@ pub(super) const DEFAULTS: Defaults = Defaults {
 };
 
 fn read(config: &Fields<'_>) -> Result<Architecture> {
-    let decoder = Decoder::read(config, &DEFAULTS)?;
-    let reaches = reaches(config, &decoder)?;
-    Ok(decoder.assemble(FAMILY.name, |layer| {
+    assemble(config, &Decoder::read(config, &DEFAULTS)?, FAMILY.name)
+}
+
+pub(super) fn assemble(config: &Fields<'_>, decoder: &Decoder, family: &'static str) -> Result<Architecture> {
+    let reaches = reaches(config, decoder)?;
+    Ok(decoder.assemble(family, |layer| {
         let attention = Attention { reach: reaches[layer], ..decoder.attention(layer, Bias::Present, Bias::Absent) };
         (attention.into(), decoder.dense(layer, Bias::Absent))
     }))

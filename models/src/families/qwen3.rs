@@ -7,13 +7,16 @@ use crate::{Architecture, Attention, NormSpan, Result};
 
 pub(super) const FAMILY: Family = Family { name: "qwen3", class: "Qwen3ForCausalLM", read };
 
-const DEFAULTS: Defaults = Defaults { head_size: Some(128), ..qwen2::DEFAULTS };
+pub(super) const DEFAULTS: Defaults = Defaults { head_size: Some(128), ..qwen2::DEFAULTS };
 
 fn read(config: &Fields<'_>) -> Result<Architecture> {
-    let decoder = Decoder::read(config, &DEFAULTS)?;
+    assemble(config, &Decoder::read(config, &DEFAULTS)?, FAMILY.name)
+}
+
+pub(super) fn assemble(config: &Fields<'_>, decoder: &Decoder, family: &'static str) -> Result<Architecture> {
     let bias = Bias::read(config, "attention_bias")?;
-    let reaches = qwen2::reaches(config, &decoder)?;
-    Ok(decoder.assemble(FAMILY.name, |layer| {
+    let reaches = qwen2::reaches(config, decoder)?;
+    Ok(decoder.assemble(family, |layer| {
         let attention =
             Attention { reach: reaches[layer], ..decoder.normed_attention(layer, NormSpan::EachHead, bias) };
         (attention.into(), decoder.dense(layer, Bias::Absent))

@@ -89,8 +89,10 @@ impl TensorRank {
     /// Cuts fall on the coarsest boundary that leaves every rank a share, because aligned rows multiply faster.
     /// Ranks that are too many for a quantisation group each share the scales of those that they cut.
     pub fn intermediate(self, size: usize) -> Range<usize> {
-        let unit =
-            [self.weight_group.max(64), 64, 8].into_iter().find(|&unit| size.is_multiple_of(unit) && size / unit >= self.ranks).unwrap_or(1);
+        let unit = [self.weight_group.max(64), 64, 8]
+            .into_iter()
+            .find(|&unit| size.is_multiple_of(unit) && size / unit >= self.ranks)
+            .unwrap_or(1);
         let units = part(size / unit, self.ranks, self.rank);
         units.start * unit..units.end * unit
     }
@@ -113,9 +115,9 @@ impl Architecture {
         let dense = self.layers.iter().filter_map(|layer| Some(layer.feed_forward.dense()?.intermediate_size));
         let most = self.layers.iter().map(|layer| layer.mixer.query_heads()).chain(dense).min();
         let last_has_tokens = |&ranks: &usize| {
-            [self.vocabulary, self.input_vocabulary()]
-                .iter()
-                .all(|&tokens| !TensorRank { rank: ranks - 1, ranks, ..TensorRank::ALONE }.vocabulary(tokens).is_empty())
+            [self.vocabulary, self.input_vocabulary()].iter().all(|&tokens| {
+                !TensorRank { rank: ranks - 1, ranks, ..TensorRank::ALONE }.vocabulary(tokens).is_empty()
+            })
         };
         (1..=most.unwrap_or(1)).filter(last_has_tokens).collect()
     }

@@ -69,6 +69,7 @@ impl<B: Backend> Workspaces<B> {
             intermediate_size: shard.rank.expert_slice().intermediate(experts.intermediate_size).len(),
             slots: architecture.expert_slots(shard),
             sources: shard.rank.layout().attention_groups(),
+            packed: architecture.has_packed_experts(),
             routing: routing(experts),
         });
         let slots = shape.map(|shape| backend.experts(shape)).transpose()?;
@@ -150,6 +151,12 @@ impl<B: Backend> FeedForward<B> {
                 backend.run_experts(slots, routers.get_mut(layer).expect("it came with the layer"), normed, exchange)
             }
         }
+    }
+
+    /// Between [`Self::compute`] and [`Self::add`], in a cross-attention layer.
+    pub fn mask_unfed(&self, backend: &mut B, workspaces: &mut Workspaces<B>) -> flotilla_kernels::Result<()> {
+        let Self::Dense(dense) = self else { return Ok(()) };
+        backend.mask_unfed(&mut workspaces.by_width[dense.workspace].gated)
     }
 
     pub fn add(

@@ -210,7 +210,8 @@ impl<B: Backend> Decoder<B> {
             if let Mixer::Cross(..) = layer.mixer {
                 layer.feed_forward.mask_unfed(backend, &mut self.feed_forward)?;
             }
-            let (next, added) = (self.layers.get(index + 1).map(|next| &next.mixer_norms.before), overlays_at(index + 1));
+            let (next, added) =
+                (self.layers.get(index + 1).map(|next| &next.mixer_norms.before), overlays_at(index + 1));
             let residual = Residual {
                 hidden,
                 group: groups.tensor.as_mut(),

@@ -20,7 +20,8 @@ impl<B: Backend> RopeTable<B> {
     }
 
     fn of_length(backend: &mut B, rope: &Rope, context: usize, positions: usize) -> Result<Self> {
-        let angles = backend.rope(RopeShape::single_axis(rope.head_size()), &rope.table_up_to(positions, context))?;
+        let angles = backend
+            .rope(RopeShape { size: rope.head_size(), axes: rope.axes() }, &rope.table_up_to(positions, context))?;
         Ok(Self { angles, positions, rope: rope.clone(), context })
     }
 

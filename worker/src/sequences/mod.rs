@@ -1,13 +1,23 @@
 //! The sequences of an epoch. Everything that a step says is checked here, before it can reach a device.
 
+mod media;
+mod pooling;
+mod positions;
 mod results;
 mod sampling;
 
-use flotilla_kernels::{Batch, Capacity, Choice, Input, Output, PAGE_TOKENS, PageId, Slot, Span};
+use std::sync::Arc;
+
+use flotilla_kernels::{Batch, Capacity, Choice, Input, Output, PAGE_TOKENS, PageId, Slot, Span, StateId};
 use flotilla_models::StageRank;
 use flotilla_proto::internal::{self as wire, Admission};
 
 use crate::error::{Error, Result, require};
+use crate::guides::{Guide, Library};
+use crate::layers::PoolSizes;
+use media::Illustrations;
+pub use media::{MediaRules, Read, Target};
+pub use pooling::{Pooled, Sums};
 pub use results::{Purpose, step_done};
 use sampling::Sampler;
 
@@ -38,14 +48,18 @@ struct Sequence {
     computed: usize,
     pages: Vec<PageId>,
     sampler: Sampler,
+    guide: Option<Arc<Guide>>,
+    illustrations: Option<Box<Illustrations>>,
     last_step: u64,
 }
 
 pub struct Sequences {
+    pub grammars: Library,
+    pub media: MediaRules,
     slots: Vec<Option<Sequence>>,
     capacity: Capacity,
     vocabulary: usize,
-    pages: usize,
+    pools: PoolSizes,
     stage: Stage,
     rank: StageRank,
     steps: u64,
@@ -58,8 +72,14 @@ pub struct Plan<'a> {
     pub rows: Vec<usize>,
     /// The size of the graph to replay.
     pub graph: Option<usize>,
+    /// From and to, in order, before the batch runs.
+    pub state_copies: Vec<(StateId, StateId)>,
     /// One for each output.
     pub purposes: Vec<(Slot, Purpose)>,
+    /// The outputs that follow grammars.
+    pub guided: Vec<(usize, Arc<Guide>)>,
+    pub pooled: Vec<Pooled>,
+    pub reads: Vec<Read<'a>>,
     /// The prompt and the generated tokens of each new sequence that has penalties.
     pub histories: Vec<(Slot, &'a [u32], &'a [u32])>,
 }
@@ -77,10 +97,20 @@ fn pairs<'a>(name: &str, slots: &'a [u32], values: &'a [u32]) -> Result<impl Ite
 }
 
 impl Sequences {
-    pub fn new(capacity: Capacity, vocabulary: usize, pages: usize, stage: Stage, rank: StageRank) -> Self {
+    pub fn new(capacity: Capacity, vocabulary: usize, pools: PoolSizes, stage: Stage, rank: StageRank) -> Self {
         let slots = (0..capacity.sequences).map(|_| None).collect();
-        let capacity = Capacity { context: capacity.context.min(pages * PAGE_TOKENS), ..capacity };
-        Self { slots, capacity, vocabulary, pages, stage, rank, steps: 0 }
+        let capacity = Capacity { context: capacity.context.min(pools.pages * PAGE_TOKENS), ..capacity };
+        Self {
+            grammars: Library::default(),
+            media: MediaRules::default(),
+            slots,
+            capacity,
+            vocabulary,
+            pools,
+            stage,
+            rank,
+            steps: 0,
+        }
     }
 
     /// Applies a step's changes, and takes its runs as done. After an error the table is of no further use.
@@ -115,6 +145,10 @@ impl Sequences {
         // A group without a sequence still serves its experts to the others.
         plan.batch.graph_size = plan.graph.or(batch.run_slots.is_empty().then_some(1));
         plan.rows = rows;
+        for copy in &batch.state_copies {
+            require!(copy.from != copy.to, "state {} is copied onto itself", copy.from);
+            plan.state_copies.push((self.state(copy.from)?, self.state(copy.to)?));
+        }
         for (slot, sequence) in self.occupants(&admitted) {
             if self.stage.samples() && sequence.sampler.penalties.is_some() {
                 let (prompt, generated) = sequence.tokens.split_at(sequence.prompt_length);
@@ -152,13 +186,32 @@ impl Sequences {
     }
 
     fn page(&self, page: u32) -> Result<PageId> {
-        require!((page as usize) < self.pages, "page {page} is outside the pool of {}", self.pages);
+        require!((page as usize) < self.pools.pages, "page {page} is outside the pool of {}", self.pools.pages);
         Ok(PageId(page))
     }
 
+    fn state(&self, state: u32) -> Result<StateId> {
+        require!((state as usize) < self.pools.states, "state {state} is outside the pool of {}", self.pools.states);
+        Ok(StateId(state))
+    }
+
     fn admit(&mut self, admission: Admission) -> Result<()> {
-        let Admission { slot, prompt: mut tokens, generated, cached_tokens, pages, sampling, choice, .. } = admission;
+        let Admission {
+            slot,
+            prompt: mut tokens,
+            generated,
+            cached_tokens,
+            pages,
+            sampling,
+            choice,
+            media,
+            cross_pages,
+            ..
+        } = admission;
         require!(self.slots.get(slot as usize).is_some_and(Option::is_none), "slot {slot} is not a free slot");
+        if self.pools.states > 0 {
+            self.state(slot)?;
+        }
         let sampling = sampling.ok_or_else(|| Error::Command(format!("slot {slot} has no sampling options")))?;
         let prompt_length = tokens.len();
         tokens.extend(generated);
@@ -166,11 +219,24 @@ impl Sequences {
         require!(computed < length, "slot {slot} has {computed} of its {length} tokens cached, and none to compute");
         let context = self.capacity.context;
         require!(length <= context, "slot {slot} has {length} tokens, more than the context of {context}");
-        check_tokens(&tokens, self.vocabulary)?;
+        check_tokens(&tokens, self.vocabulary.max(self.media.input_vocabulary))?;
+        let illustrations = self.media.admit(&media, &cross_pages, computed..length)?;
         let pages = pages.into_iter().map(|page| self.page(page)).collect::<Result<_>>()?;
+        let guide = (self.stage.samples() && sampling.grammar != 0)
+            .then(|| self.grammars.guide(sampling.grammar, slot, &tokens[prompt_length..], &sampling.stop_tokens))
+            .transpose()?;
         let sampler = Sampler::new(sampling, choice, self.vocabulary)?;
-        self.slots[slot as usize] =
-            Some(Sequence { tokens, prompt_length, length, computed, pages, sampler, last_step: 0 });
+        self.slots[slot as usize] = Some(Sequence {
+            tokens,
+            prompt_length,
+            length,
+            computed,
+            pages,
+            guide,
+            illustrations,
+            sampler,
+            last_step: 0,
+        });
         Ok(())
     }
 
@@ -194,12 +260,17 @@ impl Sequences {
     fn plan(&self, slots: &[u32], counts: &[u32]) -> Plan<'_> {
         let (mut spans, mut chunks) = (Vec::with_capacity(slots.len()), Vec::new());
         let (mut outputs, mut purposes) = (Vec::with_capacity(slots.len()), Vec::with_capacity(slots.len()));
+        let (mut guided, mut pooled, mut reads) = (Vec::new(), Vec::new(), Vec::new());
         let mut chunk_row = counts.iter().filter(|&&count| count == 1).count();
         for ((slot, sequence), &count) in self.occupants(slots).zip(counts) {
             let (start, end) = (sequence.computed - count as usize, sequence.computed);
             let input = sequence.tokens.get(start..end).map_or(Input::LastChosen(slot), Input::Tokens);
-            let span = Span { input, position: start, pages: &sequence.pages[..end.div_ceil(PAGE_TOKENS)] };
+            let span = Span::new(input, start, &sequence.pages[..end.div_ceil(PAGE_TOKENS)]);
+            let mut span = Span { state: StateId(slot.0), ..span };
             let first_row = if count == 1 { spans.len() } else { chunk_row };
+            if let Some(illustrations) = &sequence.illustrations {
+                illustrations.apply(&mut span, first_row, &mut reads);
+            }
             if count == 1 {
                 spans.push(span);
             } else {
@@ -211,21 +282,36 @@ impl Sequences {
             }
 
             let sampler = &sequence.sampler;
+            let prompt = sequence.prompt_length;
+            pooled.extend(Pooled::new(slot, sampler.pooling.rows(prompt), start..end, first_row, prompt));
             if let logprobs @ Some(_) = sampler.prompt_logprobs {
                 let following = sequence.tokens[..sequence.prompt_length].iter().take(end + 1).skip(start + 1);
                 for (row, &token) in (first_row..).zip(following) {
-                    outputs.push(Output { row, choice: Choice::Forced(token), slot: None, logprobs });
+                    // A token that has no logit is scored as another, and the router reports no logprob for it.
+                    let token = if (token as usize) < self.vocabulary { token } else { 0 };
+                    outputs.push(Output { row, choice: Choice::Forced(token), slot: None, logprobs, tentative: None });
                     purposes.push((slot, Purpose::PromptLogprobs));
                 }
             }
             if end >= sequence.tokens.len() {
                 let (row, choice) = (first_row + count as usize - 1, sampler.choice(end, end - sequence.prompt_length));
-                outputs.push(Output { row, choice, slot: Some(slot), logprobs: sampler.logprobs });
+                guided.extend(sequence.guide.clone().map(|guide| (outputs.len(), guide)));
+                outputs.push(Output { row, choice, slot: Some(slot), logprobs: sampler.logprobs, tentative: None });
                 purposes.push((slot, sampler.logprobs.map_or(Purpose::Token, |_| Purpose::TokenWithLogprobs)));
             }
         }
         spans.append(&mut chunks);
-        let batch = Batch { spans, outputs, graph_size: None };
-        Plan { batch, rows: Vec::new(), graph: None, purposes, histories: Vec::new() }
+        let batch = Batch { spans, outputs, ..Batch::default() };
+        Plan {
+            batch,
+            rows: Vec::new(),
+            graph: None,
+            state_copies: Vec::new(),
+            guided,
+            pooled,
+            reads,
+            purposes,
+            histories: Vec::new(),
+        }
     }
 }

@@ -8,3 +8,4 @@ mod layouts;
 mod protocol;
 mod recorder;
 mod replica;
+mod vision;

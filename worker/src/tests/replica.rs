@@ -221,7 +221,7 @@ impl Replica {
             let answer = stream.answer().await;
             assert!(matches!(answer, report::Kind::Joined(joined) if joined.page_capacity >= PAGES), "{answer:?}");
         }
-        streams.iter().for_each(|stream| stream.send(command::Kind::Allocate(Allocate { pages: PAGES })));
+        streams.iter().for_each(|stream| stream.send(command::Kind::Allocate(Allocate { pages: PAGES, ..Allocate::default() })));
         for stream in &mut streams {
             match stream.answer().await {
                 report::Kind::Ready(ready) => graph_sizes = ready.graph_sizes,
@@ -248,7 +248,15 @@ impl Replica {
 
     pub fn submit_groups(&mut self, batches: Vec<Batch>, graph_size: u32) {
         self.steps += 1;
-        self.broadcast(&command::Kind::Step(Step { number: self.steps, batches, graph_size }));
+        self.broadcast(&command::Kind::Step(Step { number: self.steps, batches, graph_size, ..Step::default() }));
+    }
+
+    /// The first stage's ranks hold the pixels.
+    pub async fn encode(&mut self, encode: Vec<Media>) {
+        self.steps += 1;
+        let batches = vec![Batch::default(); self.layout.attention_groups as usize];
+        self.broadcast(&command::Kind::Step(Step { number: self.steps, batches, encode, ..Step::default() }));
+        self.groups_done().await;
     }
 
     pub async fn done(&mut self) -> StepDone {

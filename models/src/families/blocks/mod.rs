@@ -11,7 +11,7 @@ mod latent;
 mod multipliers;
 pub(super) mod tower;
 
-pub(super) use attention::{pairs_to_halves, interleave_rope, layer_reaches, layers_of_kind, sliding_window};
+pub(super) use attention::{interleave_rope, layer_reaches, layers_of_kind, pairs_to_halves, sliding_window};
 pub(super) use decoder::{Bias, Decoder, stored_dtype};
 pub(super) use defaults::{Defaults, Keys};
 pub(super) use delta::Delta;
