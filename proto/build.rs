@@ -12,6 +12,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let public = protox::compile(PUBLIC, ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("public_descriptors.bin"), public.encode_to_vec())?;
     tonic_prost_build::configure().compile_fds(public)?;
-    tonic_prost_build::configure().compile_fds(protox::compile(INTERNAL, ["."])?)?;
+    tonic_prost_build::configure()
+        .bytes(".flotilla.internal.Content.data")
+        .bytes(".flotilla.internal.SupplyRequest.data")
+        .compile_fds(protox::compile(INTERNAL, ["."])?)?;
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::{str::FromStr, sync::Arc};
 
 use anyhow::{bail, ensure};
 use flotilla_cluster::Split;
-use flotilla_coordinator::planner::{self, Change, Demand, Hardware, Model, Placement, Worker, size};
+use flotilla_coordinator::planner::{self, Change, Demand, Hardware, Model, Phase, Placement, Shortfall, Worker, size};
 use flotilla_models::{Checkpoint, Files};
 use serde_json::{Value, json};
 
@@ -74,14 +74,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (least_replicas, most_replicas) = (spec.options.dp.unwrap_or(1), spec.options.dp);
     let model = Model { least_replicas, most_replicas, ..Model::new(spec.name.clone(), demand.clone()) };
 
-    let mut plan = planner::plan(&[model], &workers, &[]);
-    let placements = plan.changes.iter().filter_map(|change| match change {
-        Change::Add { placement, .. } => Some(placement),
-        _ => None,
-    });
-    let replicas: Vec<_> = placements.map(|placement| replica(&demand, placement, &workers)).collect();
-    let idle = workers.len() - replicas.iter().map(|replica| replica.placement.workers.len()).sum::<usize>();
-    let shortfall = plan.shortfalls.remove(&spec.name);
+    let (placed, shortfall) = settle(model, &workers);
+    let replicas: Vec<_> = placed.iter().map(|placed| replica(&demand, placed, &workers)).collect();
+    let idle = workers.len() - placed.iter().map(|it| it.placement.workers.len() + it.encoders.len()).sum::<usize>();
     if args.json {
         let replicas: Vec<_> = replicas.iter().map(Replica::json).collect();
         let missing_bytes = shortfall.as_ref().map(|shortfall| shortfall.missing_bytes);
@@ -98,6 +93,33 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         bail!("{:?} does not fit: {}", spec.name, shortfall.message);
     }
     Ok(())
+}
+
+/// The first plan adds the replicas, and the second gives them their encoders.
+fn settle(model: Model, workers: &[Worker]) -> (Vec<planner::Replica>, Option<Shortfall>) {
+    let (mut replicas, mut shortfall) = (Vec::<planner::Replica>::new(), None);
+    for _ in 0..if model.encoders > 0 { 2 } else { 1 } {
+        let plan = planner::plan(std::slice::from_ref(&model), workers, &replicas);
+        shortfall = plan.shortfalls.into_values().next();
+        for change in plan.changes {
+            match change {
+                Change::Add { model: name, placement } => replicas.push(planner::Replica {
+                    id: replicas.len().to_string(),
+                    model: name,
+                    placement,
+                    phase: Phase::Forming,
+                    outdated: false,
+                    encoders: Vec::new(),
+                    wanted_encoders: model.encoders,
+                }),
+                Change::Staff { replica, encoders } => {
+                    replicas.iter_mut().filter(|it| it.id == replica).for_each(|it| it.encoders.clone_from(&encoders));
+                }
+                _ => {}
+            }
+        }
+    }
+    (replicas, shortfall)
 }
 
 fn workers(kinds: &[Hosts], device: Device) -> anyhow::Result<Vec<Worker>> {
@@ -122,10 +144,14 @@ struct Replica<'a> {
     /// Of each rank, for each stage.
     weight_bytes: Vec<u64>,
     kv_tokens: u64,
+    encoders: &'a [String],
+    tower_bytes: u64,
 }
 
-fn replica<'a>(demand: &Demand, placement: &'a Placement, workers: &[Worker]) -> Replica<'a> {
-    let mut replica = Replica { placement, weight_bytes: vec![0; placement.layout.stages.len()], kv_tokens: u64::MAX };
+fn replica<'a>(demand: &Demand, placed: &'a planner::Replica, workers: &[Worker]) -> Replica<'a> {
+    let planner::Replica { placement, encoders, .. } = placed;
+    let (weight_bytes, tower_bytes) = (vec![0; placement.layout.stages.len()], demand.tower_bytes(workers[0].hardware));
+    let mut replica = Replica { placement, weight_bytes, kv_tokens: u64::MAX, encoders, tower_bytes };
     for (rank, id) in placement.workers.iter().enumerate() {
         let (stage, worker) = (rank / placement.layout.width(), workers.iter().find(|worker| worker.id == *id));
         if let Some(usage) = worker.and_then(|worker| demand.usage(&placement.layout, stage, worker)) {
@@ -153,6 +179,10 @@ impl Replica<'_> {
             let layers = format!("{}-{}", layers.start, layers.end - 1);
             text += &format!("\n  layers {layers:<7} {:>10} a worker  {}", size(bytes), workers.join(" "));
         }
+        if !self.encoders.is_empty() {
+            text +=
+                &format!("\n  {:<14} {:>10} a worker  {}", "encoders", size(self.tower_bytes), self.encoders.join(" "));
+        }
         text
     }
 
@@ -165,7 +195,7 @@ impl Replica<'_> {
         let Split { tp, ep, attention_groups } = layout.split;
         json!({
             "tp": tp, "pp": layout.pp(), "ep": ep, "attention_groups": attention_groups, "workers": workers,
-            "kv_tokens": self.kv_tokens, "stages": stages
+            "kv_tokens": self.kv_tokens, "stages": stages, "encoders": self.encoders
         })
     }
 }

@@ -15,8 +15,9 @@ mod view;
 pub use backoff::Backoff;
 pub use handle::{Batch, Cluster, Leadership, Registration};
 pub use records::{
-    Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Dtype, Epoch, ExpertLayout, ExpertPlacement, Failure,
-    FailureKind, LayerExperts, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus, ProvenPlacement, Record,
-    ReplicaRecord, ReplicaState, Restart, SetAside, Split, WorkerRecord,
+    Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Dtype, Encoder, EncoderRecord, Epoch, ExpertLayout,
+    ExpertPlacement, Failure, FailureKind, LayerExperts, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus,
+    ProvenPlacement, Quantization, Record, ReplicaRecord, ReplicaState, Restart, SetAside, Split, TowerPlacing,
+    WorkerRecord,
 };
 pub use view::{Link, View, ViewReceiver};

@@ -144,7 +144,7 @@ async fn dial(uri: Uri) -> io::Result<TokioIo<Socket>> {
 
 #[cfg(test)]
 mod tests {
-    use flotilla_proto::internal::{GenerateRequest, GenerateUpdate, Pulse, WatchRequest};
+    use flotilla_proto::internal::{GenerateRequest, GenerateUpdate, Pulse, Supplied, SupplyRequest, WatchRequest};
     use futures::{StreamExt, future::try_join_all, stream};
     use tokio::{sync::watch, time::timeout};
     use tonic::{Request, Response, Status};
@@ -159,6 +159,10 @@ mod tests {
         type GenerateStream = stream::BoxStream<'static, Result<GenerateUpdate, Status>>;
 
         type WatchStream = stream::Empty<Result<Pulse, Status>>;
+
+        async fn supply(&self, _: Request<SupplyRequest>) -> Result<Response<Supplied>, Status> {
+            Ok(Response::new(Supplied {}))
+        }
 
         async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
             Ok(Response::new(stream::empty()))

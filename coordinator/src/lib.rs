@@ -1,8 +1,10 @@
 //! The coordinator. Each one schedules the replicas assigned to it, and the elected one also makes the assignments.
 
 mod cache;
+mod encoders;
 pub mod experts;
 mod leader;
+mod media;
 mod metrics;
 mod peers;
 pub mod planner;

@@ -79,6 +79,7 @@ impl<'a> Reconciler<'a> {
                 Running { station, thread: None, retiring_since: None }
             });
             running.station.experts.iter().for_each(|desk| desk.follow(view));
+            running.station.encoders.follow(&assignment.encoders);
             running.station.take_new_work(!assignment.retiring && !view.cordons.contains_key(&assignment.id));
             if assignment.retiring {
                 running.retiring_since.get_or_insert_with(Instant::now);

@@ -19,6 +19,7 @@ models: []
 #    redundantExperts: 0
 #    dtype: bfloat16
 #    loadFormat: auto
+#    quantization: fp8       # rounds a plain checkpoint. A quantised one needs nothing
 #    maxModelLen: 32768
 #    maxNumSeqs: 256
 #    maxNumBatchedTokens: 8192
@@ -27,6 +28,16 @@ models: []
 #    kvPages: 4096
 #    enablePrefixCaching: true
 #    enforceEager: false
+#    stateCacheMemory: 8GiB  # for a hybrid model's prefix cache
+#    mediaCacheMemory: 1GiB  # of each worker's host memory
+#    languageOnly: false
+#    tower: split
+#    encoders: 0             # separate workers for each replica's vision tower
+#    minPixels: auto
+#    maxPixels: auto
+#    quantization: none
+#    toolCallParser: auto
+#    reasoningParser: auto
 #    extraArgs: []
 
 # What workers compute on: cuda or cpu.
@@ -150,6 +161,9 @@ router:
   replicas: 2
   # How long a request is held while no replica can take it, as when the only worker is being replaced.
   resumeTimeoutSeconds: 600
+  # Hosts from which pictures and videos may be fetched, such as cdn.example.com or "*.example.com". With none, only
+  # `data:` URLs work.
+  allowedMediaDomains: []
   # How long a stopping router goes on taking requests, until the Service has let it go.
   shutdownDelaySeconds: 10
   # How long its streams then have to end.

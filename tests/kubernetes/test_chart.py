@@ -103,6 +103,13 @@ def test_a_pool_changes_only_what_it_names() -> None:
     assert objects["Deployment", "flotilla-worker-h100"]["spec"]["replicas"] == 2
 
 
+def test_routers_fetch_pictures_only_from_the_listed_hosts() -> None:
+    name = "FLOTILLA_ALLOWED_MEDIA_DOMAINS"
+    assert name not in variables(container(render(), "router"))
+    objects = render("--set=router.allowedMediaDomains={*.example.com,minio:9000}")
+    assert variables(container(objects, "router"))[name] == "*.example.com,minio:9000"
+
+
 def test_a_count_of_zero_is_a_count() -> None:
     assert sample("external-etcd")["Deployment", "flotilla-worker"]["spec"]["replicas"] == 0
     assert render("--set=pools.spare.replicas=0")["Deployment", "flotilla-worker-spare"]["spec"]["replicas"] == 0
@@ -115,6 +122,19 @@ def test_models_become_the_lines_of_a_models_file() -> None:
         " --pool=h100 --pp=2 --tp=8",
         "--model=Qwen/Qwen3-8B --served-model-name=Qwen/Qwen3-8B --no-enable-prefix-caching --enforce-eager"
         " --max-replicas=auto --min-replicas=0 --pool=l4",
+    ]
+
+
+def test_options_for_pictures_and_states_become_flags() -> None:
+    model = {"source": "org/a", "encoders": 2, "languageOnly": False, "mediaCacheMemory": "2Gi", "stateCacheMemory": 0}
+    objects = render("--set-json", "models=" + json.dumps([{**model, "tower": "whole"}]))
+    assert pod(objects, "coordinator")["metadata"]["annotations"]["flotilla/models"].split()[2:] == [
+        "--encoders=2",
+        "--no-language-only",
+        "--media-cache-memory=2Gi",
+        "--pool=default",
+        "--state-cache-memory=0",
+        "--tower=whole",
     ]
 
 

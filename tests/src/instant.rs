@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use flotilla_proto::internal::worker_server::{Worker, WorkerServer};
 use flotilla_proto::internal::{
-    Command, FetchRequest, Fetched, Heartbeat, Joined, Loaded, Phase, Ready, Report, Step, StepDone, command, report,
+    Command, Content, EncodeRequest, FetchRequest, Fetched, Heartbeat, Joined, Loaded, Phase, Ready, Report,
+    StashRequest, Stashed, Step, StepDone, command, report,
 };
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
@@ -68,8 +69,9 @@ impl InstantWorker {
                     epoch = command.epoch;
                     match command.kind? {
                         command::Kind::PrepareExperts(_) | command::Kind::SwitchExperts(_) => unreachable!("the model is dense"),
+                        command::Kind::Forget(_) | command::Kind::LearnGrammar(_) | command::Kind::ForgetGrammar(_) => continue,
                         command::Kind::Load(_) => report::Kind::Loaded(Loaded::default()),
-                        command::Kind::Join(_) => report::Kind::Joined(Joined { page_capacity: PAGES }),
+                        command::Kind::Join(_) => report::Kind::Joined(Joined { page_capacity: PAGES, room: None }),
                         command::Kind::Allocate(_) => report::Kind::Ready(Ready::default()),
                         command::Kind::Step(step) => {
                             if !self.step_time.is_zero() {
@@ -115,6 +117,14 @@ impl Worker for InstantWorker {
         let (sender, mut reports) = mpsc::unbounded_channel();
         tokio::spawn(self.clone().obey(request.into_inner(), sender));
         Ok(Response::new(stream::poll_fn(move |context| reports.poll_recv(context)).map(Ok).boxed()))
+    }
+
+    async fn stash(&self, _: Request<StashRequest>) -> Result<Response<Stashed>, Status> {
+        Ok(Response::new(Stashed {}))
+    }
+
+    async fn encode(&self, _: Request<EncodeRequest>) -> Result<Response<Content>, Status> {
+        Err(Status::unimplemented("it has no tower"))
     }
 
     async fn fetch(&self, _: Request<FetchRequest>) -> Result<Response<Fetched>, Status> {

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
+use flotilla_cluster::monitoring::{Histogram, STEP_TIMES};
 use flotilla_kernels::cpu::Interrupt;
 use flotilla_models::Progress;
 use flotilla_proto::internal::{Heartbeat, Load, Phase};
@@ -10,6 +11,7 @@ use tokio::time::MissedTickBehavior;
 
 use crate::downloads::Downloads;
 use crate::error::Error;
+use crate::stash::Stash;
 use crate::{Device, lock};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -25,6 +27,8 @@ pub struct Activity {
     /// Raised for each switch of epoch that the executor has not taken up.
     pub interrupt: Interrupt,
     pub downloads: Downloads,
+    pub stash: Stash,
+    pub tower_times: Histogram,
     device: Device,
     state: Mutex<State>,
 }
@@ -48,7 +52,7 @@ fn without_experts(load: &Load) -> Load {
 
 impl Activity {
     pub fn new(device: Device, downloads: Downloads) -> Self {
-        Self { interrupt: Interrupt::default(), downloads, device, state: Mutex::default() }
+        Self { interrupt: Interrupt::default(), downloads, stash: Stash::default(), tower_times: Histogram::new(STEP_TIMES), device, state: Mutex::default() }
     }
 
     pub fn enter(&self, phase: Phase) {

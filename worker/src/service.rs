@@ -7,7 +7,8 @@ use std::time::Duration;
 use flotilla_cluster::rpc;
 use flotilla_models::Files;
 use flotilla_proto::internal::{
-    BUILD, Command, Epoch, FaultKind, FetchRequest, Fetched, Report, command, worker_server,
+    BUILD, Command, Content, EncodeRequest, Epoch, FaultKind, FetchRequest, Fetched, Report, StashRequest, Stashed,
+    command, worker_server,
 };
 use tokio::time::MissedTickBehavior;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -108,6 +109,26 @@ impl worker_server::Worker for Service {
         Ok(Response::new(UnboundedReceiverStream::new(reports)))
     }
 
+    async fn stash(&self, request: Request<StashRequest>) -> tonic::Result<Response<Stashed>> {
+        let StashRequest { epoch, id, content } = request.into_inner();
+        let kept = self.activity.stash.put(epoch, id, content.unwrap_or_default());
+        kept.map(|()| Response::new(Stashed {})).map_err(|error| Status::failed_precondition(error.to_string()))
+    }
+
+    async fn encode(&self, request: Request<EncodeRequest>) -> tonic::Result<Response<Content>> {
+        let (request, (answer, answered)) = (request.into_inner(), tokio::sync::oneshot::channel());
+        {
+            let gate = lock(&self.gate);
+            if request.epoch == Some(gate.highest) {
+                gate.send(Order::Encode(Box::new(request), answer));
+            } else {
+                drop(answer);
+            }
+        }
+        let features = answered.await.map_err(|_| Status::unavailable("its epoch ended"))?;
+        features.map(Response::new).map_err(Status::invalid_argument)
+    }
+
     async fn fetch(&self, request: Request<FetchRequest>) -> tonic::Result<Response<Fetched>> {
         let FetchRequest { model, commit } = request.into_inner();
         let (wanted, downloads) =
@@ -165,6 +186,7 @@ impl Gate {
 
     fn switch(&mut self, holder: Option<Reporter>) {
         self.activity.interrupt.raise();
+        self.activity.stash.switch(holder.as_ref().map(|_| self.highest));
         self.holder = holder.clone();
         self.send(Order::Switch(holder));
     }

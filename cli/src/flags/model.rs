@@ -1,12 +1,16 @@
 //! Which model to serve, and how.
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
-use flotilla_cluster::{Dtype, LoadFormat, ModelOptions, ModelSpec};
+use flotilla_cluster::{Dtype, LoadFormat, ModelOptions, ModelSpec, Quantization, TowerPlacing};
 use flotilla_models::Checkpoint;
+use flotilla_router::{ReasoningParser, ToolCallParser};
 
-use super::values::{Pin, count, fraction, pin};
+use super::values::{Budget, Pin, budget, count, fraction, pin};
 
 const MOST_RANKS: u32 = 1024;
+
+/// Under its own name, clap would take it for a flag whose value may be left out.
+type OrNone<T> = Option<T>;
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
@@ -43,6 +47,10 @@ pub struct OptionFlags {
     /// auto or safetensors; or dummy, for random weights
     #[arg(long, env = "FLOTILLA_LOAD_FORMAT", value_name = "FORMAT", value_parser = load_format)]
     load_format: Option<LoadFormat>,
+
+    /// Round a plain checkpoint's weights as they load. A quantised checkpoint needs no flag [default: none]
+    #[arg(long, short, env = "FLOTILLA_QUANTIZATION", value_name = "fp8|int4|none", value_parser = quantization)]
+    quantization: Option<OrNone<Quantization>>,
 
     /// Workers that share each layer
     #[arg(long, env = "FLOTILLA_TP", value_name = "N", value_parser = pin::<MOST_RANKS>)]
@@ -129,6 +137,52 @@ pub struct OptionFlags {
     /// The default, as vLLM spells it; it wins over the flag above and its variable
     #[arg(long, hide = true)]
     no_enforce_eager: bool,
+
+    /// How the model writes tool calls, such as hermes or llama3_json [default: auto, from the checkpoint]
+    #[arg(long, env = "FLOTILLA_TOOL_CALL_PARSER", value_name = "NAME", value_parser = parser_name::<ToolCallParser>)]
+    tool_call_parser: Option<String>,
+
+    /// How it marks its reasoning, such as qwen3 or deepseek_r1; or none [default: auto, from the checkpoint]
+    #[arg(long, env = "FLOTILLA_REASONING_PARSER", value_name = "NAME", value_parser = parser_name::<ReasoningParser>)]
+    reasoning_parser: Option<String>,
+
+    /// Always on; vLLM needs to be told
+    #[arg(long, hide = true)]
+    enable_auto_tool_choice: bool,
+
+    /// Memory on each worker for saved recurrent states, which a hybrid model's prefix cache needs [default: a share]
+    #[arg(long, env = "FLOTILLA_STATE_CACHE_MEMORY", value_name = "SIZE", value_parser = budget)]
+    state_cache_memory: Option<Budget>,
+
+    /// Host memory on each worker for encoded pictures [default: 1GiB]
+    #[arg(long, env = "FLOTILLA_MEDIA_CACHE_MEMORY", value_name = "SIZE", value_parser = budget)]
+    media_cache_memory: Option<Budget>,
+
+    /// Leave a vision-language model's tower out, and refuse pictures
+    #[arg(long, env = "FLOTILLA_LANGUAGE_ONLY", value_parser = BoolishValueParser::new())]
+    #[arg(alias = "language-model-only")]
+    language_only: bool,
+
+    /// The default, for an update; it wins over the flag above and its variable
+    #[arg(long, hide = true)]
+    no_language_only: bool,
+
+    /// The vision tower is split over a tensor group, or whole on each rank with the pictures shared out [default: split]
+    #[arg(long, env = "FLOTILLA_TOWER", value_name = "split|whole", value_parser = tower)]
+    #[arg(alias = "mm-encoder-tp-mode")]
+    tower: Option<TowerPlacing>,
+
+    /// Separate workers that hold the vision tower, for each replica [default: 0]
+    #[arg(long, env = "FLOTILLA_ENCODERS", value_name = "N", value_parser = count::<0, MOST_RANKS>)]
+    encoders: Option<u32>,
+
+    /// The least area to which a picture is enlarged, unless its request says otherwise [default: the checkpoint's]
+    #[arg(long, env = "FLOTILLA_MIN_PIXELS", value_name = "N", value_parser = pin::<{ u32::MAX }>)]
+    min_pixels: Option<Pin>,
+
+    /// The most area that a picture or a frame keeps, whatever its request says [default: the checkpoint's, as a default]
+    #[arg(long, env = "FLOTILLA_MAX_PIXELS", value_name = "N", value_parser = pin::<{ u32::MAX }>)]
+    max_pixels: Option<Pin>,
 }
 
 impl ModelFlags {
@@ -153,13 +207,22 @@ impl ModelFlags {
 impl OptionFlags {
     /// The model as it was asked for: its `commit` is still a revision, such as a branch.
     pub fn request(&self, source: &str) -> ModelSpec {
-        ModelSpec {
+        self.with_parsers(ModelSpec {
             name: self.name(source).to_owned(),
             aliases: self.served_model_name.iter().skip(1).cloned().collect(),
             source: source.to_owned(),
             commit: self.revision.clone(),
             options: self.applied_to(ModelOptions::default()),
             ..ModelSpec::default()
+        })
+    }
+
+    pub fn with_parsers(&self, spec: ModelSpec) -> ModelSpec {
+        let chosen = |given: &Option<String>, old| given.clone().or(old).filter(|name| name != "auto");
+        ModelSpec {
+            tool_call_parser: chosen(&self.tool_call_parser, spec.tool_call_parser),
+            reasoning_parser: chosen(&self.reasoning_parser, spec.reasoning_parser),
+            ..spec
         }
     }
 
@@ -167,6 +230,7 @@ impl OptionFlags {
         let tp = self.tp.unwrap_or(old.tp);
         ModelOptions {
             dtype: self.dtype.unwrap_or(old.dtype),
+            quantization: self.quantization.unwrap_or(old.quantization),
             load_format: self.load_format.unwrap_or(old.load_format),
             tp,
             pp: self.pp.unwrap_or(old.pp),
@@ -182,6 +246,13 @@ impl OptionFlags {
             kv_pages: self.num_gpu_blocks_override.unwrap_or(old.kv_pages),
             prefix_caching: self.enable_prefix_caching || (old.prefix_caching && !self.no_enable_prefix_caching),
             cuda_graphs: self.no_enforce_eager || (old.cuda_graphs && !self.enforce_eager),
+            state_cache_bytes: self.state_cache_memory.unwrap_or(old.state_cache_bytes),
+            media_cache_bytes: self.media_cache_memory.unwrap_or(old.media_cache_bytes),
+            language_only: !self.no_language_only && (self.language_only || old.language_only),
+            tower: self.tower.unwrap_or(old.tower),
+            encoders: self.encoders.unwrap_or(old.encoders),
+            min_pixels: self.min_pixels.unwrap_or(old.min_pixels),
+            max_pixels: self.max_pixels.unwrap_or(old.max_pixels),
         }
     }
 
@@ -200,9 +271,34 @@ fn dtype(text: &str) -> Result<Dtype, &'static str> {
     }
 }
 
+fn tower(text: &str) -> Result<TowerPlacing, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "split" | "weights" => Ok(TowerPlacing::Split),
+        "whole" | "data" => Ok(TowerPlacing::Whole),
+        _ => Err("give split or whole"),
+    }
+}
+
+fn parser_name<P: std::str::FromStr<Err = String>>(text: &str) -> Result<String, String> {
+    let name = text.trim().to_lowercase();
+    if name != "auto" {
+        name.parse::<P>()?;
+    }
+    Ok(name)
+}
+
+fn quantization(text: &str) -> Result<OrNone<Quantization>, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "fp8" => Ok(Some(Quantization::Fp8)),
+        "int4" => Ok(Some(Quantization::Int4)),
+        "none" | "auto" => Ok(None),
+        _ => Err("give fp8 or int4 to round a plain checkpoint. A quantised one is recognised without this flag"),
+    }
+}
+
 fn load_format(text: &str) -> Result<LoadFormat, &'static str> {
     match text.trim().to_lowercase().as_str() {
-        "auto" | "safetensors" => Ok(LoadFormat::Safetensors),
+        "auto" | "safetensors" | "gguf" => Ok(LoadFormat::Safetensors),
         "dummy" => Ok(LoadFormat::Dummy),
         _ => Err("give auto, safetensors or dummy"),
     }

@@ -54,6 +54,17 @@ pub fn bytes(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "give a size such as 65536, 500KB, 32MiB or 2GiB".to_owned())
 }
 
+/// Bytes, or `None` to leave the choice to the cluster.
+pub type Budget = Option<u64>;
+
+pub fn budget(text: &str) -> Result<Budget, String> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Ok(None),
+        "0" => Ok(Some(0)),
+        _ => bytes(text).map(|bytes| Some(bytes as u64)).map_err(|advice| advice + ", or 0, or auto"),
+    }
+}
+
 pub fn duration(text: &str) -> Result<Duration, String> {
     scaled(text, &[("", 1.0), ("s", 1.0), ("ms", 1e-3), ("m", 60.0), ("h", 3600.0)])
         .filter(|&seconds| seconds > 0.0 && seconds <= LONGEST_WAIT_SECONDS)

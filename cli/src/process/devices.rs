@@ -71,7 +71,7 @@ impl Machine {
     pub fn seats(&self, workers: usize) -> anyhow::Result<Vec<Seat>> {
         ensure!(
             workers <= MOST_WORKERS,
-            "--tp (or --ep, if larger) × --pp × --dp is {workers} workers; a machine runs at most {MOST_WORKERS}"
+            "--tp (or --ep, if larger) × --pp × --dp, with any --encoders, is {workers} workers; a machine runs at most {MOST_WORKERS}"
         );
         let shares_a_gpu = self.ordinals.iter().any(|&ordinal| sharers(&self.ordinals, ordinal) > 1);
         let seat = |index: usize| {

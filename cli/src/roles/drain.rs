@@ -44,5 +44,5 @@ async fn is_needed(worker: &WorkerRecord, view: &View) -> bool {
 }
 
 fn assignment_of<'a>(worker: &WorkerRecord, view: &'a View) -> Option<&'a Assignment> {
-    view.assignments.values().find(|assignment| assignment.workers.iter().any(|member| member.is_same_process(worker)))
+    view.assignments.values().find(|assignment| assignment.members().any(|member| member.is_same_process(worker)))
 }

@@ -31,6 +31,15 @@ fn obstacle(view: &View, worker: &WorkerRecord, age: Duration) -> Option<String>
     let Some(assignment) = view.assignments.values().find(|assignment| assignment.uses(&worker.id)) else {
         return why_not_spare(view, worker, age);
     };
+    if let Some(encoder) = assignment.encoders.iter().find(|encoder| encoder.worker.id == worker.id) {
+        let record = view.replicas.get(&assignment.id).filter(|_| encoder.worker.is_same_process(worker));
+        let role = format!("is an encoder of {}", assignment.id);
+        return match record.and_then(|it| it.of_encoder(assignment, encoder)).map(|it| (it.state, &it.failure)) {
+            Some((ReplicaState::Serving, _)) => None,
+            Some((_, Some(failure))) => Some(format!("{role}, and is not serving: {}", failure.cause)),
+            _ => Some(format!("{role}, and is loading")),
+        };
+    }
     let is_named = assignment.workers.iter().any(|member| member.is_same_process(worker));
     let record = view.replicas.get(&assignment.id).filter(|it| is_named && it.epoch.revision == assignment.revision);
     let replica = format!("holds a shard of {}", assignment.id);

@@ -5,7 +5,10 @@ pub mod child;
 use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
-use flotilla_cluster::{Cluster, LoadFormat, ModelSpec, ModelState, View, monitoring::Metrics, security::Secret};
+use flotilla_cluster::{
+    Cluster, LoadFormat, ModelSpec, ModelState, ReplicaRecord, ReplicaState, View, monitoring::Metrics,
+    security::Secret,
+};
 use flotilla_coordinator::{Options, planner};
 use flotilla_models::{Checkpoint, Files};
 use flotilla_router::Router;
@@ -98,11 +101,17 @@ async fn prepare(args: &Args) -> anyhow::Result<(ModelSpec, Vec<Seat>)> {
 async fn replicas_formed(cluster: &Cluster, spec: &ModelSpec) -> anyhow::Result<()> {
     let failure = |view: &View| {
         let of_replica = view.replicas.values().find_map(|replica| Some(replica.failure.as_ref()?.cause.clone()));
+        let mut encoders = view.replicas.values().flat_map(|replica| &replica.encoders);
+        let of_replica = of_replica.or_else(|| encoders.find_map(|it| Some(it.failure.as_ref()?.cause.clone())));
         let status = view.model_status.get(&spec.name);
         let hopeless = status.filter(|status| status.state == ModelState::Failed || status.missing_bytes.is_some());
         of_replica.or_else(|| hopeless?.error.clone())
     };
-    let all_serve = |view: &View| spec.replicas().contains(&(view.serving_replicas(&spec.name).count() as u32));
+    let is_staffed = |replica: &&ReplicaRecord| {
+        replica.encoders.iter().filter(|it| it.state == ReplicaState::Serving).count() == spec.options.encoders as usize
+    };
+    let all_serve =
+        |view: &View| spec.replicas().contains(&(view.serving_replicas(&spec.name).filter(is_staffed).count() as u32));
     let mut view = cluster.view();
     let view = view.wait_for(|view| all_serve(view) || failure(view).is_some()).await?;
     failure(&view).map_or(Ok(()), |cause| Err(anyhow!(cause)))

@@ -10,9 +10,11 @@ use serde::{Serialize, de::DeserializeOwned};
 
 pub use experts::{ExpertLayout, ExpertPlacement, LayerExperts, ProvenPlacement, Split};
 pub use members::{CoordinatorRecord, SetAside, WorkerRecord};
-pub use models::{DEFAULT_POOL, Dtype, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus};
+pub use models::{
+    DEFAULT_POOL, Dtype, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus, Quantization, TowerPlacing,
+};
 pub use orders::{Cordon, Restart};
-pub use replicas::{Assignment, Epoch, Failure, FailureKind, ReplicaRecord, ReplicaState};
+pub use replicas::{Assignment, Encoder, EncoderRecord, Epoch, Failure, FailureKind, ReplicaRecord, ReplicaState};
 
 /// A value kept at `/flotilla/<cluster>/v1/<KIND>/<name>`.
 pub trait Record: Serialize + DeserializeOwned + Sync {

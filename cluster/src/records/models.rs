@@ -26,6 +26,11 @@ pub struct ModelSpec {
     /// Rises with every update, so that repeating one tries a halted rollout again.
     pub generation: u64,
     pub options: ModelOptions,
+    /// How routers read its tool calls and its reasoning; `None` leaves it to the checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_call_parser: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_parser: Option<String>,
     /// What a coordinator's flags last asked for, with the revision as it was typed. A coordinator that starts with the
     /// same flags leaves later updates alone.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,6 +55,8 @@ impl Default for ModelSpec {
             max_replicas: None,
             generation: 0,
             options: ModelOptions::default(),
+            tool_call_parser: None,
+            reasoning_parser: None,
             declared: None,
             from_file: false,
             unchecked: false,
@@ -68,8 +75,10 @@ impl ModelSpec {
 
     /// Whether a replica of one is a replica of the other. If not, changing between them is a rollout.
     pub fn runs_like(&self, other: &Self) -> bool {
+        let ModelOptions { dp, encoders, min_pixels, max_pixels, .. } = self.options;
         (&self.name, &self.source, &self.commit) == (&other.name, &other.source, &other.commit)
-            && self.options == ModelOptions { dp: self.options.dp, ..other.options.clone() }
+            && (self.options.encoders > 0) == (other.options.encoders > 0)
+            && self.options == ModelOptions { dp, encoders, min_pixels, max_pixels, ..other.options.clone() }
     }
 }
 
@@ -96,6 +105,28 @@ pub struct ModelOptions {
     pub kv_pages: Option<u32>,
     pub prefix_caching: bool,
     pub cuda_graphs: bool,
+    /// For saved recurrent states, on each worker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state_cache_bytes: Option<u64>,
+    /// For encoded pictures, on each worker's host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub media_cache_bytes: Option<u64>,
+    /// Leaves the vision tower out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub language_only: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tower: TowerPlacing,
+    /// Workers beside each replica that hold its vision tower. With none, its first stage does.
+    #[serde(skip_serializing_if = "is_default")]
+    pub encoders: u32,
+    /// Rounds a plain checkpoint's weights as they load.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Quantization>,
+    /// Bounds on a picture's area after resizing, in place of the checkpoint's. Only routers read them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_pixels: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_pixels: Option<u32>,
 }
 
 impl Default for ModelOptions {
@@ -117,8 +148,46 @@ impl Default for ModelOptions {
             kv_pages: None,
             prefix_caching: true,
             cuda_graphs: true,
+            state_cache_bytes: None,
+            media_cache_bytes: None,
+            language_only: false,
+            tower: TowerPlacing::Split,
+            encoders: 0,
+            quantization: None,
+            min_pixels: None,
+            max_pixels: None,
         }
     }
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantization {
+    Fp8,
+    Int4,
+}
+
+impl Quantization {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Fp8 => "fp8",
+            Self::Int4 => "int4",
+        }
+    }
+}
+
+/// How the ranks of a tensor group hold a vision tower.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TowerPlacing {
+    #[default]
+    Split,
+    /// Each has all of it, and they share the pictures out.
+    Whole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

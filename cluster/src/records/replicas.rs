@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 use flotilla_proto::internal;
 use serde::{Deserialize, Serialize};
 
-use super::{CoordinatorRecord, ExpertLayout, ModelSpec, WorkerRecord};
+use super::{CoordinatorRecord, ExpertLayout, ModelSpec, WorkerRecord, models::is_default};
 
 /// An order to run a replica. The leader writes it. It is complete in itself, so the replica can form again while the
 /// store is away.
@@ -34,6 +34,21 @@ pub struct Assignment {
     pub workers: Vec<WorkerRecord>,
     /// It is to take no new requests, and stop when its streams have ended.
     pub retiring: bool,
+    /// They change without `revision`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub encoders: Vec<Encoder>,
+    /// Tokens beyond `vocabulary` that a prompt may hold.
+    #[serde(skip_serializing_if = "is_default")]
+    pub input_only_tokens: usize,
+}
+
+/// A worker that holds a replica's vision tower.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Encoder {
+    pub worker: WorkerRecord,
+    /// When it was assigned, so that its epochs are above those of its earlier work.
+    pub revision: u64,
 }
 
 impl Assignment {
@@ -42,7 +57,17 @@ impl Assignment {
     }
 
     pub fn uses(&self, worker: &str) -> bool {
-        self.workers.iter().any(|member| member.id == worker)
+        self.members().any(|member| member.id == worker)
+    }
+
+    /// Its ranks, and then its encoders.
+    pub fn members(&self) -> impl Iterator<Item = &WorkerRecord> {
+        self.workers.iter().chain(self.encoders.iter().map(|encoder| &encoder.worker))
+    }
+
+    /// The first part of an encoder's epochs.
+    pub fn encoder_revision(&self, encoder: &Encoder) -> u64 {
+        self.revision.max(encoder.revision)
     }
 }
 
@@ -103,6 +128,29 @@ pub struct ReplicaRecord {
     pub context_length: u32,
     /// Why it last formed.
     pub reason: String,
+    /// What ended its last epoch, until it serves again.
+    pub failure: Option<Failure>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub encoders: Vec<EncoderRecord>,
+}
+
+impl ReplicaRecord {
+    /// What its coordinator has said of an encoder since that was assigned.
+    pub fn of_encoder(&self, assignment: &Assignment, encoder: &Encoder) -> Option<&EncoderRecord> {
+        let revision = assignment.encoder_revision(encoder);
+        self.encoders.iter().find(|record| record.worker == encoder.worker.id && record.epoch.revision == revision)
+    }
+}
+
+/// How one of a replica's encoders stands.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EncoderRecord {
+    /// A [`WorkerRecord::id`].
+    pub worker: String,
+    /// Forming, serving or failed.
+    pub state: ReplicaState,
+    pub epoch: Epoch,
     /// What ended its last epoch, until it serves again.
     pub failure: Option<Failure>,
 }

@@ -84,6 +84,7 @@ pub struct Replica {
     pub kv_pages_used: Option<u32>,
     pub workers: Vec<String>,
     pub ranks: Vec<Rank>,
+    pub encoders: Vec<Encoder>,
     /// Why it last formed.
     pub reason: String,
     /// What ended its last epoch, until it serves again.
@@ -105,6 +106,15 @@ pub struct Rank {
     /// Progress, while it downloads or loads.
     pub done_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Encoder {
+    pub worker: String,
+    pub state: &'static str,
+    pub phase: &'static str,
+    /// What ended its last epoch, until it serves again.
+    pub error: Option<String>,
 }
 
 impl Report {
@@ -156,7 +166,11 @@ fn model(spec: &ModelSpec, view: &View, replicas: &[Replica]) -> Model {
 }
 
 fn worker(record: &WorkerRecord, view: &View, replicas: &[Replica]) -> Worker {
-    let place = replicas.iter().find_map(|it| Some((it, it.ranks.iter().find(|rank| rank.worker == record.id)?)));
+    let place = replicas.iter().find_map(|replica| {
+        let ranks = replica.ranks.iter().map(|rank| (&rank.worker, rank.phase));
+        let mut members = ranks.chain(replica.encoders.iter().map(|encoder| (&encoder.worker, encoder.phase)));
+        members.find(|(worker, _)| **worker == record.id).map(|(_, phase)| (replica, phase))
+    });
     let set_aside = view.set_aside.get(&record.id).filter(|it| it.instance == record.instance);
     let cordoned = view.cordons.contains_key(&record.id);
     let states = [(record.draining, "draining"), (cordoned, "cordoned"), (set_aside.is_some(), "set_aside")];
@@ -173,7 +187,7 @@ fn worker(record: &WorkerRecord, view: &View, replicas: &[Replica]) -> Worker {
         state: states.into_iter().find(|&(applies, _)| applies).map_or(usual, |(_, state)| state),
         cordoned,
         replica: place.map(|(replica, _)| replica.id.clone()),
-        phase: place.map_or("idle", |(_, rank)| rank.phase),
+        phase: place.map_or("idle", |(_, phase)| phase),
         error: set_aside.map(|it| it.cause.clone()),
     }
 }
@@ -210,6 +224,19 @@ fn replica(assignment: &Assignment, view: &View, pulses: &[Pulse]) -> Replica {
             total_bytes: progress.map(|it| it.total_bytes),
         }
     });
+    let encoders = assignment.encoders.iter().enumerate().map(|(index, encoder)| {
+        let record = record.and_then(|record| record.of_encoder(assignment, encoder));
+        Encoder {
+            worker: encoder.worker.id.clone(),
+            state: match record.map(|record| record.state) {
+                Some(ReplicaState::Serving) => "serving",
+                Some(ReplicaState::Failed) => "failed",
+                _ => "forming",
+            },
+            phase: pulse.and_then(|pulse| pulse.encoders.get(index)).map_or("unknown", phase),
+            error: record.and_then(|record| Some(record.failure.as_ref()?.cause.clone())),
+        }
+    });
     Replica {
         id: assignment.id.clone(),
         model: assignment.model.name.clone(),
@@ -238,6 +265,7 @@ fn replica(assignment: &Assignment, view: &View, pulses: &[Pulse]) -> Replica {
         kv_pages_used: pulse.map(|pulse| pulse.kv_pages_used),
         workers: assignment.workers.iter().map(|worker| worker.id.clone()).collect(),
         ranks: ranks.collect(),
+        encoders: encoders.collect(),
         reason: record.map_or(&assignment.reason, |record| &record.reason).clone(),
         error: record.and_then(|record| Some(record.failure.as_ref()?.cause.clone())),
     }

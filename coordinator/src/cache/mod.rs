@@ -5,11 +5,13 @@
 
 mod idle;
 mod path;
+mod states;
 
 use std::collections::{HashMap, hash_map::Entry};
 
 use idle::IdleList;
-pub use path::{PageKey, PagePath};
+pub use path::{Mark, PageKey, PagePath};
+pub use states::{Occasion, SavedStates};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PageId(pub u32);
@@ -151,7 +153,7 @@ mod tests {
     /// One page for each of `fills`.
     fn path(salt: &str, fills: &[u32]) -> PagePath {
         let tokens: Vec<_> = fills.iter().flat_map(|&fill| [fill; PAGE_TOKENS]).collect();
-        PagePath::new(salt.as_bytes(), &tokens)
+        PagePath::new(salt.as_bytes(), &tokens, &[])
     }
 
     fn publish_all(pool: &mut PagePool, pages: &[PageId], path: &PagePath) {

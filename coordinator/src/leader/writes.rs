@@ -15,6 +15,10 @@ pub fn between(view: &View, decision: &Decision) -> Vec<Batch> {
         match decision.assignments.get(id) {
             None => tracing::info!(replica = %id, model = old.model.name, "removing the replica"),
             Some(new) if new.retiring && !old.retiring => tracing::info!(replica = %id, "retiring: {}", new.reason),
+            Some(new) if new.encoders != old.encoders => {
+                let encoders: Vec<_> = new.encoders.iter().map(|encoder| &encoder.worker.id).collect();
+                tracing::info!(replica = %id, ?encoders, "assigning encoders");
+            }
             Some(_) => {}
         }
     }

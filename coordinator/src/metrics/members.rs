@@ -21,7 +21,7 @@ pub fn scrape(scrape: &mut Scrape, own_id: &str, view: &View) -> fmt::Result {
     }
     scrape.gauge(&own, "flotilla_coordinators", "Registered coordinators", |()| view.coordinators.len() as f64)?;
 
-    let members = view.assignments.values().flat_map(|assignment| &assignment.workers);
+    let members = view.assignments.values().flat_map(Assignment::members);
     let assigned: BTreeSet<_> = members.map(|worker| worker.id.as_str()).collect();
     let pools = view.models.values().map(|it| &it.pool).chain(view.workers.values().map(|it| &it.pool));
     let workers = view.workers.values().map(|worker| (&worker.pool, worker_state(worker, view, &assigned)));

@@ -17,7 +17,7 @@ use flotilla_cluster::{
 use prometheus_client::metrics::counter::Counter;
 
 use crate::lock;
-pub use replica::{Load, ReplicaMetrics};
+pub use replica::{EncoderMetrics, Load, ReplicaMetrics};
 
 const FAILURE_KINDS: [(FailureKind, &str); 6] = [
     (FailureKind::Lost, "lost"),

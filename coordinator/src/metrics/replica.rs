@@ -34,6 +34,11 @@ pub(super) struct Figures {
     preemptions: Counter,
     computed_tokens: Counter,
     cached_tokens: Counter,
+    saved_states: Gauge,
+    media_bytes: Gauge,
+    media_hits: Counter,
+    media_uploads: Counter,
+    encoders: Gauge,
     queue_time: Histogram,
     stages: Mutex<Stages>,
 }
@@ -42,7 +47,24 @@ impl Figures {
     pub fn new(replica: &Assignment) -> Self {
         let (load, running, steps, preemptions, computed_tokens, cached_tokens, stages) = Default::default();
         let (model, id, queue_time) = (replica.model.name.clone(), replica.id.clone(), Histogram::new(REQUEST_TIMES));
-        Self { model, id, load, running, steps, preemptions, computed_tokens, cached_tokens, queue_time, stages }
+        let (saved_states, media_bytes, media_hits, media_uploads, encoders) = Default::default();
+        Self {
+            model,
+            id,
+            load,
+            running,
+            steps,
+            preemptions,
+            computed_tokens,
+            cached_tokens,
+            saved_states,
+            media_bytes,
+            media_hits,
+            media_uploads,
+            encoders,
+            queue_time,
+            stages,
+        }
     }
 }
 
@@ -54,16 +76,33 @@ pub(super) fn scrape(scrape: &mut Scrape, replicas: &[&Figures]) -> fmt::Result 
     gauge("flotilla_requests_waiting", "Sequences in the queue, preempted ones included", |it| &it.load.waiting)?;
     gauge("flotilla_kv_pages", "Pages in the KV pool", |it| &it.load.pages)?;
     gauge("flotilla_kv_pages_used", "KV pages that running sequences hold", |it| &it.load.pages_used)?;
+    gauge("flotilla_saved_states", "Recurrent states in the prefix cache", |it| &it.saved_states)?;
+    gauge("flotilla_media_cache_bytes", "Pixels and features that a worker holds or awaits", |it| &it.media_bytes)?;
+    gauge("flotilla_encoders_serving", "Separate encoders that take pictures", |it| &it.encoders)?;
     let mut counter =
         |name, help, read: fn(&Figures) -> &Counter| scrape.counter(&rows, name, help, |it| read(it).get() as f64);
     counter("flotilla_steps", "Steps sent to the workers", |it| &it.steps)?;
     counter("flotilla_preemptions", "Sequences set aside for lack of KV pages", |it| &it.preemptions)?;
     counter("flotilla_computed_tokens", "Tokens run through the model", |it| &it.computed_tokens)?;
     counter("flotilla_cached_tokens", "Tokens taken from the prefix cache", |it| &it.cached_tokens)?;
+    counter("flotilla_media_cache_hits", "Pictures that needed no upload and no encoding", |it| &it.media_hits)?;
+    counter("flotilla_media_uploads", "Pictures, videos and embeddings taken from routers", |it| &it.media_uploads)?;
     scrape.histogram(&rows, "flotilla_queue_seconds", "Time from the queue to a first step", |it| &it.queue_time)?;
     let stages: Vec<_> =
         replicas.iter().map(|it| (it.model.as_str(), it.id.as_str(), lock(&it.stages).clone())).collect();
     Stages::scrape(scrape, &stages)
+}
+
+pub struct EncoderMetrics(Arc<Figures>);
+
+impl EncoderMetrics {
+    pub fn count_serving(&self, encoders: usize) {
+        self.0.encoders.set(encoders as i64);
+    }
+
+    pub fn observe_effort(&self, effort: &Effort) {
+        lock(&self.0.stages).add(usize::MAX, effort);
+    }
 }
 
 /// A replica's own handle on its series.
@@ -99,7 +138,15 @@ impl ReplicaMetrics {
         figures.preemptions.inc_by(stats.preemptions - self.counted.preemptions);
         figures.computed_tokens.inc_by(stats.computed_tokens - self.counted.computed_tokens);
         figures.cached_tokens.inc_by(stats.cached_tokens - self.counted.cached_tokens);
+        figures.saved_states.set(stats.saved_states as i64);
+        figures.media_bytes.set(stats.media.bytes as i64);
+        figures.media_hits.inc_by(stats.media.hits - self.counted.media.hits);
+        figures.media_uploads.inc_by(stats.media.uploads - self.counted.media.uploads);
         self.counted = stats;
+    }
+
+    pub fn encoders(&self) -> EncoderMetrics {
+        EncoderMetrics(self.figures.clone())
     }
 
     pub fn observe_queue_time(&self, time: Duration) {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use flotilla_cluster::{Dtype as AskedDtype, ExpertLayout, ModelOptions, Split};
-use flotilla_models::{Architecture, Dtype};
+use flotilla_cluster::{Dtype as AskedDtype, ExpertLayout, ModelOptions, Quantization, Split};
+use flotilla_models::{Architecture, Rounding, TensorRank};
 use flotilla_proto::internal;
 
 use super::{
     Hardware, Layout, LayoutError, Worker, splits,
-    width::{Costs, LayerKinds, Width},
+    width::{Costs, LayerKinds, OnEach, Width, weighers, working_bytes},
 };
 
 const PAGE_TOKENS: u64 = internal::PAGE_TOKENS as u64;
@@ -40,8 +40,11 @@ pub struct Demand {
     /// The layers that have experts, and how many each has.
     experts: Option<(Vec<usize>, u32)>,
     vocabulary: usize,
+    input_only_tokens: usize,
+    /// What an encoder holds, and what it works in on a GPU.
+    tower_bytes: OnEach<u64>,
+    tower_working_bytes: u64,
     max_model_len: u32,
-    cpu_weight_bytes: u64,
     pub(super) options: ModelOptions,
 }
 
@@ -56,7 +59,14 @@ pub struct Usage {
 impl Demand {
     /// Refuses options that no set of workers could make work.
     pub fn new(model: &Architecture, options: &ModelOptions) -> Result<Self, LayoutError> {
+        let rounded = options.quantization.map(|to| match to {
+            Quantization::Fp8 => model.clone().rounded(Rounding::Fp8),
+            Quantization::Int4 => model.clone().rounded(Rounding::Int4),
+        });
+        let rounded = rounded.transpose().map_err(|error| LayoutError(error.to_string()))?;
+        let model = rounded.as_ref().unwrap_or(model);
         let max_model_len = max_model_len(model, options)?;
+        check_encoders(model, options)?;
         let layers = model.layers.len();
         let split = splits::pinned(model, options)?;
         if let Some(pp) = options.pp.filter(|&pp| !(1..=layers).contains(&(pp as usize))) {
@@ -89,12 +99,10 @@ impl Demand {
             rope_bytes: 4 * u64::from(max_model_len.min(ROPE_POSITIONS)) * model.rope.head_size() as u64,
             experts: model.experts().map(|experts| (expert_layers(), experts.routing.experts as u32)),
             vocabulary: model.vocabulary,
+            input_only_tokens: model.input_vocabulary().saturating_sub(model.vocabulary),
+            tower_bytes: weighers(model, options).map(|weigher| weigher.tower(TensorRank::ALONE)),
+            tower_working_bytes: working_bytes(model, options, TensorRank::ALONE),
             max_model_len,
-            // The CPU computes in float32, but widens weights only as it reads them.
-            cpu_weight_bytes: match options.dtype {
-                AskedDtype::Bfloat16 | AskedDtype::Float16 => 2,
-                AskedDtype::Auto | AskedDtype::Float32 => model.dtype.unwrap_or(Dtype::F32).bytes() as u64,
-            },
             options: options.clone(),
         })
     }
@@ -105,6 +113,22 @@ impl Demand {
 
     pub fn vocabulary(&self) -> usize {
         self.vocabulary
+    }
+
+    /// Beyond the vocabulary: they have an embedding and no logit.
+    pub fn input_only_tokens(&self) -> usize {
+        self.input_only_tokens
+    }
+
+    /// The bytes of an encoder's weights.
+    pub fn tower_bytes(&self, hardware: Hardware) -> u64 {
+        *self.tower_bytes.on(hardware)
+    }
+
+    pub(super) fn can_encode(&self, worker: &Worker) -> bool {
+        let reserve = if worker.hardware == Hardware::Cpu { 0 } else { DRIVER_BYTES + self.tower_working_bytes };
+        let costs = Costs { reserve, ..self.costs(&self.widths[0], worker.hardware) };
+        self.runs_on(worker.hardware) && costs.budget(worker) >= self.tower_bytes(worker.hardware)
     }
 
     /// `None` for a dense model.
@@ -129,8 +153,8 @@ impl Demand {
         let layers = layout.stages.get(stage).filter(|layers| !layers.is_empty() && layers.end <= self.layers)?;
         let costs = self.costs(self.widths.iter().find(|width| width.split == layout.split)?, worker.hardware);
         let weight_bytes = costs.weights(layers);
-        let left = costs.budget(worker).checked_sub(weight_bytes)?;
-        Some(Usage { weight_bytes, kv_tokens: left / (layers.len() as u64 * costs.kv_per_layer) })
+        let left = costs.budget(worker).checked_sub(weight_bytes + if stage == 0 { costs.working_bytes } else { 0 })?;
+        Some(Usage { weight_bytes, kv_tokens: costs.tokens_within(layers, left) })
     }
 
     pub(super) fn kv_tokens(&self, layout: &Layout, stage: usize, worker: &Worker) -> u64 {
@@ -155,20 +179,32 @@ impl Demand {
     }
 
     pub(super) fn costs<'a>(&self, width: &'a Width, hardware: Hardware) -> Costs<'a> {
-        let (value_bytes, kv_per_layer, reserve) = match hardware {
-            Hardware::Cpu => (self.cpu_weight_bytes, 4 * width.cpu_kv, 0),
+        let (kv_per_layer, reserve) = match hardware {
+            Hardware::Cpu => (4 * width.cpu_kv, 0),
             Hardware::Cuda => {
                 let tokens = u64::from(self.max_step_tokens(hardware, width.split));
                 let logits = 4 * u64::from(self.options.max_num_seqs) * self.vocabulary as u64;
-                (
-                    2,
-                    2 * width.gpu_kv,
-                    DRIVER_BYTES + 2 * tokens * width.activations_per_token + logits + self.rope_bytes,
-                )
+                (2 * width.gpu_kv, DRIVER_BYTES + 2 * tokens * width.activations_per_token + logits + self.rope_bytes)
             }
         };
         let utilization = self.options.gpu_memory_utilization.into();
-        Costs { width, value_bytes, kv_per_layer: kv_per_layer.max(1), reserve, utilization }
+        let working_bytes = if hardware == Hardware::Cpu { 0 } else { width.working_bytes };
+        let slots = self.options.max_num_seqs as u64;
+        let most_states = slots
+            + match self.options.state_cache_bytes {
+                _ if !self.options.prefix_caching => 0,
+                Some(bytes) => bytes / width.state_bytes().max(1),
+                None => slots / 2,
+            };
+        Costs {
+            width,
+            weights: width.weights.on(hardware),
+            kv_per_layer: kv_per_layer.max(1),
+            most_states,
+            working_bytes,
+            reserve,
+            utilization,
+        }
     }
 }
 
@@ -178,13 +214,23 @@ fn widths(model: &Architecture, options: &ModelOptions, pinned: Option<Split>) -
     splits.extend(pinned.filter(|pinned| !splits.contains(pinned)));
     let kinds = LayerKinds::new(model);
     let width = |split| {
-        let layout = splits::stage_layout(split, options.redundant_experts).ok()?;
+        let layout = splits::stage_layout(split, options.redundant_experts).ok()?.aligned_for(model);
         let is_allowed = pinned.map_or_else(|| splits::is_allowed(split, options), |pinned| pinned == split);
-        model.check_layout(layout).is_ok().then(|| Width::new(model, &kinds, split, layout, is_allowed))
+        model.check_layout(layout).is_ok().then(|| Width::new((model, options), &kinds, split, layout, is_allowed))
     };
     let mut widths: Vec<_> = splits.into_iter().filter_map(width).collect();
     widths.sort_by_key(|width| (width.split.width(), width.drawbacks));
     widths
+}
+
+fn check_encoders(model: &Architecture, options: &ModelOptions) -> Result<(), LayoutError> {
+    let problem = match options.encoders {
+        0 => return Ok(()),
+        _ if model.vision.is_none() => "the model has no vision tower; leave it out",
+        _ if options.language_only => "--language-only leaves out the vision tower that they would hold; give only one",
+        _ => return Ok(()),
+    };
+    Err(LayoutError(format!("--encoders {} cannot work: {problem}", options.encoders)))
 }
 
 fn max_model_len(model: &Architecture, options: &ModelOptions) -> Result<u32, LayoutError> {

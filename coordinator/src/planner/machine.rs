@@ -26,11 +26,14 @@ pub struct MachineLayout {
     pub split: Split,
     pub pp: u32,
     pub dp: u32,
+    /// For each replica.
+    pub encoders: u32,
 }
 
 impl MachineLayout {
     pub fn workers(&self) -> usize {
-        self.split.width().saturating_mul(self.pp as usize).saturating_mul(self.dp as usize)
+        let ranks = self.split.width().saturating_mul(self.pp as usize);
+        ranks.saturating_add(self.encoders as usize).saturating_mul(self.dp as usize)
     }
 
     /// These options, pinned to it.
@@ -43,16 +46,18 @@ impl MachineLayout {
 
 impl fmt::Display for MachineLayout {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} --pp {} --dp {}", self.split, self.pp, self.dp)
+        write!(formatter, "{} --pp {} --dp {}", self.split, self.pp, self.dp)?;
+        if self.encoders > 0 { write!(formatter, " --encoders {}", self.encoders) } else { Ok(()) }
     }
 }
 
 /// Follows the options where they speak, and otherwise chooses as [`plan`] does, among layouts that suit `devices`.
 pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Result<MachineLayout, LayoutError> {
+    let encoders = demand.options.encoders;
     let (memory, must_use_all) = match devices {
         Devices::Cpu => {
             let split = demand.allowed_widths().next().map_or(Split::tensor(1), |width| width.split);
-            return Ok(MachineLayout { split, pp: demand.pp.unwrap_or(1), dp: dp.unwrap_or(1) });
+            return Ok(MachineLayout { split, pp: demand.pp.unwrap_or(1), dp: dp.unwrap_or(1), encoders });
         }
         Devices::AllOf(memory) => (memory, true),
         Devices::AnyOf(memory) => (memory, false),
@@ -65,7 +70,7 @@ pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Resul
     for width in &demand.widths {
         let (split, ranks) = (width.split, width.split.width() as u32);
         for pp in 1..=(count / ranks).min(demand.layers as u32) {
-            let layouts = (1..=count / (ranks * pp)).map(|dp| MachineLayout { split, pp, dp });
+            let layouts = (1..=count / (ranks * pp + encoders)).map(|dp| MachineLayout { split, pp, dp, encoders });
             let layouts = layouts.filter(|layout| !must_use_all || layout.workers() == memory.len());
             trials.extend(layouts.map(|layout| (layout, width, room(demand, layout, memory))));
         }
@@ -87,7 +92,13 @@ pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Resul
         }
         None => {
             let ModelOptions { tp, ep, pp, dp_attention, .. } = demand.options;
-            let pins = [("--tp", tp), ("--ep", ep), ("--pp", pp), ("--dp", dp)];
+            let pins = [
+                ("--tp", tp),
+                ("--ep", ep),
+                ("--pp", pp),
+                ("--dp", dp),
+                ("--encoders", Some(encoders).filter(|&count| count > 0)),
+            ];
             let given = pins.iter().filter_map(|(flag, pin)| pin.map(|pin| format!("{flag} {pin}")));
             let given: Vec<_> = given.chain(dp_attention.then(|| "--dp-attention".to_owned())).collect();
             let subject = if given.is_empty() { "the model".to_owned() } else { given.join(" ") };
@@ -96,7 +107,9 @@ pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Resul
     };
     let working = trials.iter().filter(|(.., room)| room.is_ok()).take(ALTERNATIVES_SHOWN);
     let working: Vec<_> = working.map(|(layout, ..)| layout.to_string()).collect();
-    Err(LayoutError(if working.is_empty() {
+    Err(LayoutError(if working.is_empty() && encoders > 0 {
+        format!("{problem}. Each encoder is a worker: add GPUs, or name one twice, as in --device cuda:0,0")
+    } else if working.is_empty() {
         format!("{problem}. No layout fits these devices: add GPUs, or raise --gpu-memory-utilization")
     } else {
         format!("{problem}. Name other devices with --device, or use a layout that works: {}", working.join("; "))

@@ -1,6 +1,7 @@
 //! Decides which worker holds which shard. It is synchronous, keeps no state and does no I/O.
 
 mod demand;
+mod encoders;
 mod fleet;
 mod machine;
 mod place;
@@ -39,6 +40,11 @@ pub fn plan(models: &[Model], workers: &[Worker], replicas: &[Replica]) -> Plan 
         pool.repair();
         pool.provide();
         let mut tenants: Vec<_> = (0..pool.tenants.len()).collect();
+        for &tenant in &tenants {
+            if let Some(shortfall) = pool.staff(tenant) {
+                plan.shortfalls.insert(pool.tenants[tenant].model.name.clone(), shortfall);
+            }
+        }
         tenants.sort_by_key(|&tenant| pool.tenants[tenant].whole());
         // A model that is short of replicas has the first call on idle workers.
         let (short, others): (Vec<_>, Vec<_>) =
@@ -83,7 +89,13 @@ fn pools<'a>(
                 changes.push(Change::Remove { replica: replica.id.clone(), reason });
             }
         }
-        coming.extend(workers.iter().filter_map(|id| fleet.find(id)));
+        coming.extend(workers.iter().chain(&replica.encoders).filter_map(|id| fleet.find(id)));
+    }
+    for Tenant { model, replicas, .. } in tenants.values_mut() {
+        for held in replicas.iter_mut().filter(|held| !held.replica.encoders.is_empty()) {
+            held.encoders = encoders::staying(fleet, model, held, &mut busy);
+            coming.extend(held.replica.encoders.iter().filter_map(|id| fleet.find(id)));
+        }
     }
 
     let mut tenants: Vec<_> = tenants.into_values().collect();

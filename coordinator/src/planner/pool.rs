@@ -40,6 +40,7 @@ pub struct Held<'a> {
     pub staying: Vec<Option<Seat>>,
     /// Why it cannot stay as it is.
     pub trouble: Option<Reason>,
+    pub encoders: Vec<Seat>,
 }
 
 impl<'a> Held<'a> {
@@ -68,7 +69,11 @@ impl<'a> Held<'a> {
         let trouble = (first_gap(&ranks).map(Reason::WorkerLost))
             .or_else(|| first_gap(&staying).map(Reason::WorkerLeaving))
             .or(replica.outdated.then_some(Reason::Outdated));
-        Self { replica, ranks, staying, trouble }
+        Self { replica, ranks, staying, trouble, encoders: Vec::new() }
+    }
+
+    pub fn lacking_encoders(&self) -> usize {
+        self.replica.wanted_encoders as usize - self.encoders.len()
     }
 
     pub fn is_whole(&self) -> bool {
@@ -162,7 +167,7 @@ impl<'a> Pool<'a> {
     /// Takes a replica out of this plan's reckoning.
     pub fn withdraw(&mut self, tenant: usize, held: usize) -> &'a Replica {
         let held = self.tenants[tenant].replicas.remove(held);
-        self.coming = fleet::union(&[&self.coming, &held.own()]);
+        self.coming = fleet::union(&[&self.coming, &held.own(), &held.encoders]);
         held.replica
     }
 

@@ -4,6 +4,7 @@ use std::{cmp::Reverse, ops::RangeInclusive};
 
 use super::{
     Reason,
+    encoders::place_staffed,
     fleet::{Seat, union},
     place::{Placer, Site, Tensor},
     pool::{Held, Pool},
@@ -47,8 +48,15 @@ impl<'a> Pool<'a> {
             let (tenant, own) = (open[position], &self.tenants[open[position]]);
             // A replica that is down has been offered these workers already.
             let is_short = own.sites.len() + own.replicas.len() < own.least() && own.may_add();
-            match is_short.then(|| place(self.placer(tenant), &self.free)).flatten() {
-                Some(site) => self.add(tenant, site),
+            let place = |seats: &[Seat]| place(self.placer(tenant), seats);
+            // Without its encoders a replica still serves text.
+            let unstaffed = || Some((place(&self.free)?, Vec::new()));
+            let staffed = || place_staffed(self.fleet, own.model, &self.free, &place);
+            match is_short.then(|| staffed().or_else(|| (own.model.encoders > 0).then(unstaffed)?)).flatten() {
+                Some((site, encoders)) => {
+                    self.reserve(&encoders);
+                    self.add(tenant, site);
+                }
                 None => drop(open.remove(position)),
             }
         }
@@ -61,13 +69,18 @@ impl<'a> Pool<'a> {
         while let Some(position) = (0..open.len()).min_by_key(|&position| open[position].share) {
             let Appetite { tenant, share, wanted, placer, ref tokens } = open[position];
             if wanted > 0 && self.tenants[tenant].may_add() {
-                if let Some(site) = placer.place(&self.free, tokens.clone()) {
+                let (fleet, model, tokens) = (self.fleet, self.tenants[tenant].model, tokens.clone());
+                let place = |seats: &[Seat]| place_staffed(fleet, model, seats, &|it| placer.place(it, tokens.clone()));
+                if let Some((site, encoders)) = place(&self.free) {
+                    self.reserve(&encoders);
                     open[position].share += site.seats.len();
                     open[position].wanted -= 1;
                     self.add(tenant, site);
                     continue;
                 }
-                self.claim(tenant, Some(share), &|seats| placer.place(seats, tokens.clone()));
+                let with_encoders =
+                    |(site, encoders): (Site, _)| Site { seats: [site.seats, encoders].concat(), ..site };
+                self.claim(tenant, Some(share), &|seats| place(seats).map(with_encoders));
             }
             open.remove(position);
         }
@@ -108,7 +121,7 @@ impl<'a> Pool<'a> {
 
     /// Reserves workers for a later plan, and removes the replicas that hold them. A model that has `share`
     /// workers already takes only from those that keep as many as it will have.
-    fn claim(&mut self, tenant: usize, share: Option<usize>, place: &dyn Fn(&[Seat]) -> Option<Site>) -> bool {
+    pub fn claim(&mut self, tenant: usize, share: Option<usize>, place: &dyn Fn(&[Seat]) -> Option<Site>) -> bool {
         let idle = union(&[&self.free, &self.coming]);
         let place_with = |offers: &[Offer<'_>]| {
             let offered: Vec<_> = offers.iter().flat_map(|offer| &offer.seats).copied().collect();

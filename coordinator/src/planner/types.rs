@@ -41,6 +41,8 @@ pub struct Model {
     pub least_replicas: u32,
     /// `None` fills the pool.
     pub most_replicas: Option<u32>,
+    /// For each new replica.
+    pub encoders: u32,
     /// It cannot load. Its replicas are repaired, but none is added or brought up to date.
     pub halted: bool,
 }
@@ -78,6 +80,9 @@ pub struct Replica {
     pub phase: Phase,
     /// It runs an earlier revision or earlier options than its model's.
     pub outdated: bool,
+    /// The ids of the workers that hold its vision tower, and how many should.
+    pub encoders: Vec<String>,
+    pub wanted_encoders: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,6 +103,11 @@ pub enum Change {
         placement: Placement,
         reason: Reason,
     },
+    /// The replica goes on as it is, with these as its encoders.
+    Staff {
+        replica: String,
+        encoders: Vec<String>,
+    },
     Remove {
         replica: String,
         reason: Reason,
@@ -116,7 +126,7 @@ pub enum Reason {
     Yielded(String),
 }
 
-/// Why a model has fewer replicas than its least.
+/// Why a model has fewer replicas than its least, or too few encoders.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shortfall {
     /// Beyond what the idle workers offer. It is 0 where memory suffices and something else is in the way.
@@ -161,7 +171,8 @@ impl Worker {
 impl Model {
     /// It fills the default pool.
     pub fn new(name: String, demand: Arc<Demand>) -> Self {
-        Self { name, pool: DEFAULT_POOL.to_owned(), demand, least_replicas: 1, most_replicas: None, halted: false }
+        let (pool, encoders) = (DEFAULT_POOL.to_owned(), demand.options.encoders);
+        Self { name, pool, demand, least_replicas: 1, most_replicas: None, encoders, halted: false }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::{
     Reason,
+    encoders::place_staffed,
     fleet::{Seat, union},
     pool::{Held, Pool},
 };
@@ -62,10 +63,17 @@ impl Pool<'_> {
         let (replica, is_last) = (&own.replicas[held], own.serving() == 1);
         // A whole new replica comes first where it loads no more shards, or where the model would fall silent.
         let reloads_all = replica.replica.outdated || replica.own().is_empty();
+        let place = |seats: &[Seat]| self.placer(tenant).place(seats, self.tokens_for_another(tenant));
+        // Where the old one is sure to go, the new one can have its encoders.
+        let successor = || match own.whole() < own.most() && replica.stays() {
+            true => place_staffed(self.fleet, own.model, &self.free, &place),
+            false => Some((place(&self.free)?, Vec::new())),
+        };
         if (reloads_all || is_last)
             && !own.model.halted
-            && let Some(site) = self.placer(tenant).place(&self.free, self.tokens_for_another(tenant))
+            && let Some((site, encoders)) = successor()
         {
+            self.reserve(&encoders);
             self.add(tenant, site);
             return true;
         }

@@ -1,21 +1,26 @@
-//! What the fullest rank of a stage holds under one split: in values, and then in bytes on one kind of hardware.
+//! What the fullest rank of a stage holds under one split, on each kind of hardware.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Range,
 };
 
-use flotilla_cluster::Split;
-use flotilla_models::{Architecture, Layer, Mixer, Shard, StageLayout, StageRank};
+use flotilla_cluster::{Dtype as AskedDtype, ModelOptions, Split, TowerPlacing};
+use flotilla_models::{Architecture, Dtype, Layer, Mixer, StageLayout, StageRank, TensorRank, Weigher};
 
-use super::Worker;
+use super::{Hardware, Worker, stages::highest};
 
 /// The CPU pads the values of a head to a multiple of this.
 const CPU_LANES: usize = 16;
 /// A GPU pads a latent, and its rope key, to a multiple of this.
 const GPU_LATENT_UNIT: usize = 64;
+/// What a GPU's delta net works in for each token and value head, beside a copy of its channels.
+const DELTA_SCRATCH: usize = 130;
 /// A thinner slice of an expert multiplies too slowly, so that whole experts are the better split.
 const THINNEST_GOOD_SLICE: usize = 256;
+/// A replica divides its room when it forms. These are near to what it then gives the other pools.
+const TOKENS_A_STATE: u64 = 1024;
+const CROSS_ROWS_A_TOKEN: u64 = 4;
 
 #[derive(Clone, Debug)]
 pub(super) struct Width {
@@ -24,16 +29,67 @@ pub(super) struct Width {
     /// An uneven split runs at the pace of its widest rank.
     pub is_uneven: bool,
     pub drawbacks: Drawbacks,
-    /// Before each layer and after the last: the values so far, and the layers so far that have experts.
-    running: Vec<(u64, usize)>,
-    spare_slots: u64,
-    embedding: u64,
-    head: u64,
+    /// Before each layer and after the last.
+    running: Vec<Sums>,
+    pub weights: OnEach<WeightBytes>,
+    /// What the first stage's tower works in on a GPU.
+    pub working_bytes: u64,
     is_tied: bool,
     /// For one token in one layer.
     pub gpu_kv: u64,
     pub cpu_kv: u64,
     pub activations_per_token: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct OnEach<T> {
+    pub cpu: T,
+    pub gpu: T,
+}
+
+impl<T> OnEach<T> {
+    pub fn on(&self, hardware: Hardware) -> &T {
+        if hardware == Hardware::Cpu { &self.cpu } else { &self.gpu }
+    }
+
+    pub fn map<U>(self, change: impl Fn(T) -> U) -> OnEach<U> {
+        OnEach { cpu: change(self.cpu), gpu: change(self.gpu) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct WeightBytes {
+    /// Before each layer and after the last.
+    running: Vec<u64>,
+    spare_slots: u64,
+    embedding: u64,
+    head: u64,
+    /// In the first stage.
+    tower: u64,
+}
+
+/// Over some layers.
+#[derive(Clone, Copy, Debug, Default)]
+struct Sums {
+    with_experts: usize,
+    /// The rows of KV that they keep for one token.
+    kv_rows: u64,
+    state_bytes: u64,
+}
+
+/// What a rank's vision tower works in on a GPU, for the largest picture.
+pub(super) fn working_bytes(model: &Architecture, options: &ModelOptions, rank: TensorRank) -> u64 {
+    let context = options.max_model_len.map_or(model.default_context_length(), |tokens| tokens as usize);
+    model.vision.as_ref().map_or(0, |vision| vision.working_bytes(vision.most_pixels(context), rank, Dtype::Bf16))
+}
+
+pub(super) fn weighers<'a>(model: &'a Architecture, options: &ModelOptions) -> OnEach<Weigher<'a>> {
+    // The CPU computes in float32, but widens weights only as it reads them.
+    let dtype = match options.dtype {
+        AskedDtype::Bfloat16 | AskedDtype::Float16 => Dtype::Bf16,
+        AskedDtype::Auto | AskedDtype::Float32 => model.dtype.unwrap_or(Dtype::F32),
+    };
+    OnEach { cpu: model.on_cpu(dtype), gpu: model.on_gpu() }
 }
 
 /// What tells splits of one width apart, the gravest first. The least is the best.
@@ -51,8 +107,12 @@ pub(super) struct Drawbacks {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Costs<'a> {
     pub width: &'a Width,
-    pub value_bytes: u64,
+    pub weights: &'a WeightBytes,
     pub kv_per_layer: u64,
+    /// Those of running sequences, and saved ones.
+    pub most_states: u64,
+    /// What the first stage needs beside its weights.
+    pub working_bytes: u64,
     /// Of a device's memory, what is not for weights or KV.
     pub reserve: u64,
     pub utilization: f64,
@@ -68,7 +128,8 @@ impl<'a> LayerKinds<'a> {
     pub fn new(model: &'a Architecture) -> Self {
         let (mut examples, mut kinds) = (Vec::new(), BTreeMap::new());
         let kind = |layer: &'a Layer| {
-            let size = (layer.values(StageRank::ALONE), layer.kv_values(StageRank::ALONE), layer.experts().is_some());
+            let bytes = [model.in_values(), model.on_gpu()].map(|weigher| weigher.layer(layer, StageRank::ALONE));
+            let size = (bytes, layer.kv_values(StageRank::ALONE), layer.experts().is_some());
             *kinds.entry(size).or_insert_with(|| {
                 examples.push(layer);
                 examples.len() - 1
@@ -81,7 +142,7 @@ impl<'a> LayerKinds<'a> {
 
 impl Width {
     pub fn new(
-        model: &Architecture,
+        (model, options): (&Architecture, &ModelOptions),
         kinds: &LayerKinds<'_>,
         split: Split,
         layout: StageLayout,
@@ -93,19 +154,45 @@ impl Width {
         let of_layers = |measure: &dyn Fn(&Layer, StageRank) -> u64| {
             kinds.examples.iter().map(|layer| most(&|rank| measure(layer, rank))).max().unwrap_or(0)
         };
-        let sizes: Vec<_> = kinds.examples.iter().map(|layer| most(&|rank| layer.values(rank))).collect();
-        let mut running = vec![(0_u64, 0)];
+        let states: Vec<_> = kinds.examples.iter().map(|layer| most(&|rank| layer.state_bytes(rank))).collect();
+        let mut running = vec![Sums::default()];
         for (index, &kind) in kinds.of_layer.iter().enumerate() {
-            let ((values, with_experts), has_experts) = (running[index], kinds.examples[kind].experts().is_some());
-            running.push((values.saturating_add(sizes[kind]), with_experts + usize::from(has_experts)));
+            let (before, layer) = (running[index], kinds.examples[kind]);
+            running.push(Sums {
+                with_experts: before.with_experts + usize::from(layer.experts().is_some()),
+                kv_rows: before.kv_rows
+                    + if layer.is_cross() { CROSS_ROWS_A_TOKEN } else { (states[kind] == 0).into() },
+                state_bytes: before.state_bytes.saturating_add(states[kind]),
+            });
         }
-        let end = model.layers.len();
-        let head = |rank| model.weight_bytes(&Shard { layers: end..end, rank }, flotilla_models::Dtype::Bf16) / 2;
+        let tower_ranks: Vec<_> = match options.tower {
+            _ if options.language_only || options.encoders > 0 => Vec::new(),
+            TowerPlacing::Whole => vec![TensorRank::ALONE],
+            TowerPlacing::Split => ranks().map(StageRank::tensor).collect(),
+        };
+        let of_towers =
+            |measure: &dyn Fn(TensorRank) -> u64| tower_ranks.iter().copied().map(measure).max().unwrap_or(0);
+        let weights = weighers(model, options).map(|weigher| {
+            let sizes: Vec<_> = kinds.examples.iter().map(|layer| most(&|rank| weigher.layer(layer, rank))).collect();
+            let mut running = vec![0_u64];
+            for (index, &kind) in kinds.of_layer.iter().enumerate() {
+                running.push(running[index].saturating_add(sizes[kind]));
+            }
+            WeightBytes {
+                running,
+                spare_slots: most(&|rank| weigher.spare_slots(rank)),
+                embedding: most(&|rank| weigher.embedding(rank)),
+                head: most(&|rank| weigher.head(rank)),
+                tower: of_towers(&|rank| weigher.tower(rank)),
+            }
+        });
 
-        let (tp, mixer) = (split.tp as usize, &model.layers[0].mixer);
+        let with_kv = model.layers.iter().find(|layer| layer.kv_values(StageRank::ALONE) > 0);
+        let (tp, mixer) = (split.tp as usize, &with_kv.unwrap_or(&model.layers[0]).mixer);
         let kv_heads = match mixer {
             Mixer::Attention(attention) => attention.kv_heads,
             Mixer::Latent(_) => 1,
+            Mixer::Delta(delta) => delta.key_heads,
         };
         let experts = model.experts();
         let copies = experts.map_or(0, |it| it.routing.experts.saturating_add(layout.redundant_experts()));
@@ -122,20 +209,24 @@ impl Width {
                 expert_ranks: split.ep,
             },
             running,
-            spare_slots: most(&|rank| model.spare_values(rank)),
-            embedding: most(&|rank| model.table_values(rank)),
-            head: most(&head),
+            weights,
+            working_bytes: of_towers(&|rank| working_bytes(model, options, rank)),
             is_tied: model.head.is_tied(),
             gpu_kv: of_layers(&gpu_kv_values),
             cpu_kv: of_layers(&cpu_kv_values),
             activations_per_token: activations(model, &kinds.examples, layout),
         }
     }
+
+    /// A rank's part of one recurrent state, over all layers.
+    pub fn state_bytes(&self) -> u64 {
+        self.running[self.running.len() - 1].state_bytes
+    }
 }
 
 fn gpu_kv_values(layer: &Layer, rank: StageRank) -> u64 {
     match &layer.mixer {
-        Mixer::Attention(_) => layer.kv_values(rank),
+        Mixer::Attention(_) | Mixer::Delta(_) => layer.kv_values(rank),
         Mixer::Latent(it) => {
             [it.latent_size, it.rope_size].map(|size| size.next_multiple_of(GPU_LATENT_UNIT) as u64).iter().sum()
         }
@@ -148,7 +239,7 @@ fn cpu_kv_values(layer: &Layer, rank: StageRank) -> u64 {
             let head = attention.head_size + attention.head_size.next_multiple_of(CPU_LANES);
             (rank.tensor().heads(attention).kv.len() * head) as u64
         }
-        Mixer::Latent(_) => layer.kv_values(rank),
+        Mixer::Latent(_) | Mixer::Delta(_) => layer.kv_values(rank),
     }
 }
 
@@ -160,6 +251,7 @@ fn activations(model: &Architecture, layers: &[&Layer], layout: StageLayout) -> 
         attention = attention.max(match &layer.mixer {
             Mixer::Attention(attention) => 3 * attention.query_heads * attention.head_size,
             Mixer::Latent(it) => it.heads * (it.key_size + it.rope_size + it.value_size + it.latent_size),
+            Mixer::Delta(it) => 4 * it.key_heads * it.key_size + it.value_heads * (4 * it.value_size + DELTA_SCRATCH),
         });
         dense_widths.extend(layer.feed_forward.dense().map(|dense| dense.intermediate_size));
         if let Some(experts) = layer.experts() {
@@ -183,41 +275,66 @@ impl Costs<'_> {
         self.width.running.len() - 1
     }
 
+    /// With the vision tower.
     pub fn tables(&self, is_first: bool, is_last: bool) -> u64 {
-        let Width { embedding, head, is_tied, .. } = *self.width;
-        let values = match (is_first, is_last) {
-            (true, true) if !is_tied => embedding + head,
+        let WeightBytes { embedding, head, tower, .. } = *self.weights;
+        let tables = match (is_first, is_last) {
+            (true, true) if !self.width.is_tied => embedding + head,
             (_, true) => head,
             (true, false) => embedding,
             (false, false) => 0,
         };
-        values * self.value_bytes
+        tables + if is_first { tower + self.working_bytes } else { 0 }
     }
 
-    /// The weights of these layers, with spare slots if they have experts, and their KV for this many tokens.
+    /// The weights of these layers, with spare slots if they have experts, and their pools for this many tokens.
     pub fn layers_with(&self, layers: Range<usize>, tokens: u64) -> u64 {
         let (before, after) = (self.width.running[layers.start], self.width.running[layers.end]);
-        let spare = if after.1 > before.1 { self.width.spare_slots } else { 0 };
-        let kv = tokens.saturating_mul(self.kv_per_layer * (layers.end - layers.start) as u64);
-        (after.0 - before.0).saturating_add(spare).saturating_mul(self.value_bytes).saturating_add(kv)
+        let spare = if after.with_experts > before.with_experts { self.weights.spare_slots } else { 0 };
+        let pools = self.pools(after.kv_rows - before.kv_rows, after.state_bytes - before.state_bytes, tokens);
+        let weights = self.weights.running[layers.end] - self.weights.running[layers.start];
+        weights.saturating_add(spare).saturating_add(pools)
+    }
+
+    fn pools(&self, kv_rows: u64, state_bytes: u64, tokens: u64) -> u64 {
+        let kv = tokens.saturating_mul(self.kv_per_layer * kv_rows);
+        match state_bytes {
+            0 => kv,
+            _ => kv.saturating_add(tokens.div_ceil(TOKENS_A_STATE).min(self.most_states).saturating_mul(state_bytes)),
+        }
+    }
+
+    /// The most tokens for which the pools of these layers fit `bytes`.
+    pub fn tokens_within(&self, layers: &Range<usize>, bytes: u64) -> u64 {
+        let (before, after) = (self.width.running[layers.start], self.width.running[layers.end]);
+        let (kv_rows, state_bytes) = (after.kv_rows - before.kv_rows, after.state_bytes - before.state_bytes);
+        let most = bytes.checked_div(kv_rows * self.kv_per_layer).unwrap_or(u32::MAX.into());
+        if state_bytes == 0 {
+            most
+        } else {
+            highest(0, most, |tokens| self.pools(kv_rows, state_bytes, tokens) <= bytes)
+        }
     }
 
     /// The same for an average layer, without the spare slots.
     pub fn mean_layer_with(&self, tokens: u64) -> u64 {
-        let values = self.width.running[self.layers()].0 / self.layers() as u64;
-        values.saturating_mul(self.value_bytes).saturating_add(tokens.saturating_mul(self.kv_per_layer)).max(1)
+        let layers = self.layers();
+        let Sums { kv_rows, state_bytes, .. } = self.width.running[layers];
+        let pools = self.pools(kv_rows, state_bytes, tokens) / layers as u64;
+        (self.weights.running[layers] / layers as u64).saturating_add(pools).max(1)
     }
 
     /// The boundary between layers that has nearest to `count` average layers' weights before it.
     pub fn boundary(&self, count: u64) -> usize {
-        let running = &self.width.running;
-        let wanted = (running[self.layers()].0 / self.layers() as u64).saturating_mul(count);
-        let after = running.partition_point(|&(values, _)| values < wanted).clamp(1, self.layers());
-        after - usize::from(wanted.abs_diff(running[after - 1].0) < wanted.abs_diff(running[after].0))
+        let running = &self.weights.running;
+        let wanted = (running[self.layers()] / self.layers() as u64).saturating_mul(count);
+        let after = running.partition_point(|&bytes| bytes < wanted).clamp(1, self.layers());
+        after - usize::from(wanted.abs_diff(running[after - 1]) < wanted.abs_diff(running[after]))
     }
 
     pub fn weights(&self, layers: &Range<usize>) -> u64 {
         let tables = self.tables(layers.start == 0, layers.end == self.layers());
-        self.layers_with(layers.clone(), 0).saturating_add(tables)
+        let working_bytes = if layers.start == 0 { self.working_bytes } else { 0 };
+        self.layers_with(layers.clone(), 0).saturating_add(tables - working_bytes)
     }
 }

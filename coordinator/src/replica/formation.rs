@@ -1,28 +1,44 @@
 //! The three rounds that turn workers into a replica.
 
-use std::time::Duration;
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
-use flotilla_cluster::{Assignment, FailureKind, LayerExperts, LoadFormat};
-use flotilla_proto::internal::{Allocate, BUILD, Join, Load, Loaded, PAGE_TOKENS, Placement, command, report};
+use flotilla_cluster::{Assignment, FailureKind, LayerExperts, LoadFormat, ModelOptions, TowerPlacing, WorkerRecord};
+use flotilla_proto::internal::{Allocate, BUILD, Join, Load, Loaded, PAGE_TOKENS, Placement, Tower, command, report};
 
 use super::{
     breakdown::{Breakdown, Rank},
     links::{Heard, Links},
+    pools::Pools,
 };
 use crate::{
     experts::{self, Desk},
+    media::LibraryConfig,
     scheduler,
     service::Station,
     ticks::TICK,
 };
 
 /// Loading may read hundreds of gigabytes from a slow disk; the other rounds compile kernels and warm up.
-const LOAD_DEADLINE: Duration = Duration::from_secs(3600);
+pub const LOAD_DEADLINE: Duration = Duration::from_secs(3600);
 const JOIN_DEADLINE: Duration = Duration::from_secs(300);
 const ALLOCATE_DEADLINE: Duration = Duration::from_secs(600);
 /// Joining, or beginning to load, gets this many steps' deadlines, from the shortest up to `JOIN_DEADLINE`.
 const JOIN_STEPS: u32 = 3;
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(10);
+
+/// Without `--media-cache-memory`.
+const MEDIA_CACHE_BYTES: u64 = 1 << 30;
+/// For a model in which no layer keeps KV, and whose pages therefore cost nothing.
+const MOST_EMPTY_PAGES: u32 = 1 << 20;
+
+pub struct Formed {
+    pub config: scheduler::Config,
+    /// For each rank: whether it needs the features of pictures.
+    pub keeps_features: Vec<bool>,
+}
 
 struct Round {
     task: &'static str,
@@ -34,7 +50,7 @@ pub async fn form(
     links: &mut Links,
     Station { assignment, experts, .. }: &Station,
     step_deadline: Duration,
-) -> Result<scheduler::Config, Breakdown> {
+) -> Result<Formed, Breakdown> {
     let options = &assignment.model.options;
     let (width, tp) = (assignment.split().width(), assignment.tp as usize);
     let placement = experts.as_ref().filter(|desk| desk.layout.ep > 1).map(Desk::begin_epoch).unwrap_or_default();
@@ -58,14 +74,22 @@ pub async fn form(
         links.send(rank, command::Kind::Join(join));
     }
     let round = Round { task: "join the other ranks", deadline };
-    let capacities = gather(links, round, |report| match report {
-        report::Kind::Joined(joined) => Some(joined.page_capacity),
+    let offers = gather(links, round, |report| match report {
+        report::Kind::Joined(joined) => Some(joined),
         _ => None,
     })
     .await?;
 
+    let rooms: Vec<_> = offers.iter().map(|joined| joined.room.unwrap_or_default()).collect();
+    let pools = Pools::new(&rooms, options, assignment.workers.iter().any(WorkerRecord::is_cpu));
+    if pools.slots < options.max_num_seqs {
+        tracing::warn!("there is memory for the recurrent states of only {} sequences at once", pools.slots);
+    }
+    let capacities = offers.iter().zip(&rooms).map(|(joined, room)| {
+        pools.pages_left(room).map_or(joined.page_capacity, |left| left.min(joined.page_capacity.into()) as u32)
+    });
     let (tightest, capacity) = links.ranks().zip(capacities).min_by_key(|&(_, pages)| pages).unwrap_or((Rank(0), 0));
-    let pages = options.kv_pages.unwrap_or(capacity);
+    let pages = options.kv_pages.unwrap_or(if capacity == u32::MAX { MOST_EMPTY_PAGES } else { capacity });
     if pages == 0 {
         let cause = format!(
             "its weights leave no room for even {PAGE_TOKENS} tokens of KV; raise --gpu-memory-utilization, lower \
@@ -73,7 +97,11 @@ pub async fn form(
         );
         return Err(Breakdown::new(FailureKind::Load, tightest, cause));
     }
-    links.broadcast(command::Kind::Allocate(Allocate { pages }));
+    links.broadcast(command::Kind::Allocate(Allocate {
+        pages,
+        states: pools.states(),
+        cross_pages: pools.cross_pages,
+    }));
     let round = Round { task: "allocate its KV pages and warm up", deadline: ALLOCATE_DEADLINE };
     let graphs = gather(links, round, |report| match report {
         report::Kind::Ready(ready) => Some(ready.graph_sizes),
@@ -82,13 +110,45 @@ pub async fn form(
     .await?;
 
     let usable = |size: &u32| options.cuda_graphs && graphs.iter().all(|sizes| sizes.contains(size));
-    Ok(scheduler::Config {
+    let config = scheduler::Config {
         stages: assignment.stages.len(),
         pages,
-        max_sequences: options.max_num_seqs,
+        max_sequences: pools.slots,
         max_step_tokens: assignment.max_step_tokens as usize,
         graph_sizes: graphs.first().into_iter().flatten().copied().filter(usable).collect(),
-    })
+        saved_states: pools.saved_states,
+        cross_pages: pools.cross_pages,
+        library: LibraryConfig {
+            budget: options.media_cache_bytes.unwrap_or(MEDIA_CACHE_BYTES),
+            feature_row_bytes: rooms.iter().map(|room| room.feature_row_bytes).max().unwrap_or(0),
+            has_encoders: options.encoders > 0,
+            first_id: RandomState::new().hash_one(0) >> 1,
+        },
+    };
+    Ok(Formed { config, keeps_features: rooms.iter().map(|room| room.feature_row_bytes > 0).collect() })
+}
+
+fn tower(options: &ModelOptions) -> Tower {
+    match options.tower {
+        _ if options.language_only => Tower::None,
+        _ if options.encoders > 0 => Tower::Elsewhere,
+        TowerPlacing::Split => Tower::Split,
+        TowerPlacing::Whole => Tower::Whole,
+    }
+}
+
+/// It leaves out all that an encoder has no use for, so that it keeps its weights whatever becomes of the replica.
+pub fn encoder_load(assignment: &Assignment) -> Load {
+    let end_layer = assignment.stages.last().map_or(0, |layers| layers.end as u32);
+    let alone = Placement { stages: 1, tensor_ranks: 1, attention_groups: 1, expert_ranks: 1, ..Placement::default() };
+    Load {
+        tower: Tower::Alone.into(),
+        placement: Some(Placement { end_layer, ..alone }),
+        max_sequences: 1,
+        max_step_tokens: 1,
+        redundant_experts: 0,
+        ..load(assignment, Rank(0), &[])
+    }
 }
 
 fn load(assignment: &Assignment, Rank(index): Rank, placement: &[LayerExperts]) -> Load {
@@ -101,6 +161,7 @@ fn load(assignment: &Assignment, Rank(index): Rank, placement: &[LayerExperts]) 
         model: spec.source.clone(),
         commit: spec.commit.clone().unwrap_or_default(),
         dtype: spec.options.dtype.as_str().to_owned(),
+        quantization: spec.options.quantization.map_or("", |to| to.as_str()).to_owned(),
         dummy_weights: spec.options.load_format == LoadFormat::Dummy,
         placement: Some(Placement {
             stage: stage as u32,
@@ -119,6 +180,7 @@ fn load(assignment: &Assignment, Rank(index): Rank, placement: &[LayerExperts]) 
         memory_utilization: spec.options.gpu_memory_utilization,
         redundant_experts: spec.options.redundant_experts,
         experts: own_layers.map(experts::to_wire).collect(),
+        tower: tower(&spec.options).into(),
     }
 }
 

@@ -1,15 +1,16 @@
 //! A replica's attention groups. Each has a scheduler of its own, and they take every step together.
 
-use std::mem;
+use std::collections::BTreeSet;
 
 use flotilla_proto::internal::{PAGE_TOKENS, Step, StepDone};
 
 use super::{Blame, Config, Move, Output, Scheduler, Sequence, SequenceId, Stats, isolation, results::Mismatch};
+use crate::media::Library;
 
 /// When a sequence chooses its group, each one that is there already weighs as much as computing this many tokens.
 const TOKENS_PER_NEIGHBOUR: usize = 256;
 /// Suspects all go to one group, which takes them in turn.
-const GROUP_OF_SUSPECTS: usize = 0;
+pub(super) const GROUP_OF_SUSPECTS: usize = 0;
 
 pub struct Groups {
     pub(super) groups: Vec<Scheduler>,
@@ -17,12 +18,17 @@ pub struct Groups {
     reports: Vec<Vec<StepDone>>,
     /// Of groups that are equally good, the next sequence goes to this one or the first after it.
     next_in_turn: usize,
+    pub library: Library,
+    pub(super) with_media: BTreeSet<SequenceId>,
+    /// While both have work, steps of the tower and of the decoder take turns.
+    has_just_encoded: bool,
 }
 
 impl Groups {
     pub fn new(config: &Config, groups: usize) -> Self {
         let (reports, groups) = (vec![Vec::new(); groups], (0..groups).map(|_| Scheduler::new(config.clone())));
-        Self { groups: groups.collect(), reports, next_in_turn: 0 }
+        let (library, with_media) = (Library::new(config.library), BTreeSet::new());
+        Self { groups: groups.collect(), reports, next_in_turn: 0, library, with_media, has_just_encoded: false }
     }
 
     pub fn submit(&mut self, id: SequenceId, sequence: Sequence) {
@@ -31,6 +37,7 @@ impl Groups {
         } else {
             self.choose(&sequence)
         };
+        self.with_media.extend(sequence.media.is_some().then_some(id));
         self.groups[group].submit(id, sequence);
     }
 
@@ -39,6 +46,7 @@ impl Groups {
     }
 
     pub fn next_step(&mut self) -> Option<Step> {
+        self.tend_media();
         let lead = &self.groups[GROUP_OF_SUSPECTS];
         if !lead.isolation.is_active() {
             return (lead.in_flight.len() < lead.config.steps_in_flight()).then(|| self.plan_step())?;
@@ -99,8 +107,13 @@ impl Groups {
             computed_tokens: sum.computed_tokens + more.computed_tokens,
             generated_tokens: sum.generated_tokens + more.generated_tokens,
             cached_tokens: sum.cached_tokens + more.cached_tokens,
+            saved_states: sum.saved_states + more.saved_states,
+            media: sum.media,
         };
-        self.groups.iter().map(Scheduler::stats).reduce(add).unwrap_or_default()
+        Stats {
+            media: self.library.stats(),
+            ..self.groups.iter().map(Scheduler::stats).reduce(add).unwrap_or_default()
+        }
     }
 
     fn choose(&mut self, sequence: &Sequence) -> usize {
@@ -115,6 +128,15 @@ impl Groups {
     }
 
     fn plan_step(&mut self) -> Option<Step> {
+        let step = match self.has_just_encoded {
+            true => self.plan_runs().or_else(|| self.plan_encodes()),
+            false => self.plan_encodes().or_else(|| self.plan_runs()),
+        }?;
+        self.has_just_encoded = !step.encode.is_empty();
+        Some(step)
+    }
+
+    fn plan_runs(&mut self) -> Option<Step> {
         self.relieve();
         let runs_alone = self.groups[GROUP_OF_SUSPECTS].isolation.turn().is_some();
         let plan = |(index, group): (usize, &mut Scheduler)| {
@@ -128,14 +150,10 @@ impl Groups {
         for (group, part) in self.groups.iter_mut().zip(parts) {
             match part {
                 Some(part) => batches.extend(part.batches),
-                None => {
-                    group.totals.steps += 1;
-                    group.in_flight.push_back(Vec::new());
-                    batches.push(mem::take(&mut group.batch));
-                }
+                None => batches.push(group.sit_out()),
             }
         }
-        Some(Step { number, batches, graph_size })
+        Some(Step { number, batches, graph_size, ..Step::default() })
     }
 
     /// Moves a sequence that waits for room to each group that has room and no queue.
@@ -175,6 +193,8 @@ impl Scheduler {
     /// Even with nothing from the cache.
     fn has_room_for(&self, sequence: &Sequence) -> bool {
         let pages = sequence.tokens.len().div_ceil(PAGE_TOKENS) + self.running.len();
-        !self.free_slots.is_empty() && self.pool.owned() + pages <= self.config.pages as usize
+        !self.free_slots.is_empty()
+            && self.pool.owned() + pages <= self.config.pages as usize
+            && sequence.cross_pages() <= self.free_cross_pages.len()
     }
 }

@@ -3,9 +3,12 @@
 mod decodes;
 mod groups;
 mod isolation;
+mod masks;
+mod media;
 mod prompts;
 mod results;
 mod sequence;
+mod states;
 #[cfg(test)]
 pub mod tests;
 
@@ -16,13 +19,16 @@ use std::{
 
 use flotilla_proto::internal::{Batch, Step};
 
-use crate::cache::PagePool;
+use crate::{
+    cache::{PagePool, SavedStates},
+    media::{LibraryConfig, LibraryStats},
+};
 pub use groups::Groups;
 pub use isolation::Blame;
 use isolation::Isolation;
 pub use results::Output;
+pub use sequence::{GrammarKey, Sequence, SequenceId};
 use sequence::{Phase, Running, Slot};
-pub use sequence::{Sequence, SequenceId};
 
 /// With one stage: the step that is running, and one queued behind it so that the device never waits.
 const SINGLE_STAGE_STEPS_IN_FLIGHT: usize = 2;
@@ -35,6 +41,10 @@ pub struct Config {
     pub max_step_tokens: usize,
     /// Ascending numbers of sequences for which the workers can replay a graph.
     pub graph_sizes: Vec<u32>,
+    /// `None` for a model without recurrent layers.
+    pub saved_states: Option<u32>,
+    pub cross_pages: u32,
+    pub library: LibraryConfig,
 }
 
 impl Config {
@@ -59,6 +69,8 @@ pub struct Stats {
     pub computed_tokens: u64,
     pub generated_tokens: u64,
     pub cached_tokens: u64,
+    pub saved_states: usize,
+    pub media: LibraryStats,
 }
 
 /// A change in where a sequence stands, for whoever keeps time.
@@ -90,12 +102,14 @@ struct Run {
 struct Scheduler {
     config: Config,
     pool: PagePool,
+    states: Option<SavedStates>,
+    free_cross_pages: Vec<u32>,
     free_slots: Vec<Slot>,
     waiting: BTreeMap<SequenceId, Sequence>,
     running: BTreeMap<SequenceId, Running>,
     /// The runs of each step in flight, oldest first.
     in_flight: VecDeque<Vec<Run>>,
-    /// The next step's batch. Between steps it holds only dropped slots.
+    /// The next step's batch. Between steps it holds only dropped slots and states to save.
     batch: Batch,
     /// Whether a long prompt gets the odd token when it next splits the budget.
     long_prompt_rounds_up: bool,
@@ -108,6 +122,8 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
             pool: PagePool::new(config.pages),
+            states: config.saved_states.map(|saved| SavedStates::new(config.max_sequences, saved)),
+            free_cross_pages: (0..config.cross_pages).rev().collect(),
             free_slots: (0..config.max_sequences).rev().map(Slot).collect(),
             config,
             waiting: BTreeMap::new(),
@@ -138,7 +154,8 @@ impl Scheduler {
     /// This group's part of the next step, if it has something to run.
     fn plan_step(&mut self) -> Option<Step> {
         let mut chunks = self.plan_decodes();
-        chunks.extend(self.plan_prompts(self.config.max_step_tokens - chunks.len()));
+        let decodes = chunks.len();
+        chunks.extend(self.plan_prompts(self.config.max_step_tokens - decodes));
         if chunks.is_empty() {
             return None;
         }
@@ -148,7 +165,16 @@ impl Scheduler {
         let runs: Vec<_> = chunks.iter().filter_map(|chunk| self.start_run(chunk)).collect();
         let graph_size = self.graph_size(&runs);
         self.in_flight.push_back(runs);
-        Some(Step { number: self.totals.steps, batches: vec![mem::take(&mut self.batch)], graph_size })
+        let batches = vec![mem::take(&mut self.batch)];
+        self.save_states(&chunks[decodes..]);
+        Some(Step { number: self.totals.steps, batches, graph_size, ..Step::default() })
+    }
+
+    /// This group's part of a step in which it runs nothing.
+    fn sit_out(&mut self) -> Batch {
+        self.totals.steps += 1;
+        self.in_flight.push_back(Vec::new());
+        mem::take(&mut self.batch)
     }
 
     /// The number of the oldest step whose result has not come back.
@@ -162,7 +188,9 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats { running: self.running.len(), waiting: self.waiting.len(), pages_used: self.pool.owned(), ..self.totals }
+        let (running, waiting, pages_used) = (self.running.len(), self.waiting.len(), self.pool.owned());
+        let saved_states = self.states.as_ref().map_or(0, SavedStates::len);
+        Stats { running, waiting, pages_used, saved_states, ..self.totals }
     }
 
     fn start_run(&mut self, chunk: &Chunk) -> Option<Run> {
@@ -205,6 +233,7 @@ impl Scheduler {
         let running = self.running.remove(&id)?;
         self.pool.release(&running.pages, &running.sequence.keys()[..running.pages_published]);
         self.free_slots.push(running.slot);
+        self.free_cross_pages.extend(running.cross_pages);
         self.batch.dropped_slots.push(running.slot.0);
         Some(running.sequence)
     }

@@ -11,7 +11,8 @@ const QUEUE_LOOKAHEAD: usize = 256;
 struct Plan {
     budget: usize,
     chunks: Vec<Chunk>,
-    /// The next page that each planned prompt will add to the cache, with its position.
+    /// The next page that each planned prompt will add to the cache, and those after which it will save its state,
+    /// with their positions.
     upcoming_pages: Vec<(usize, PageKey)>,
 }
 
@@ -40,11 +41,12 @@ impl Scheduler {
             if plan.budget == 0 || matches!(self.take_turn(id, &mut plan), Turn::NoRoom) {
                 break;
             }
-            if place == 0 && self.running[&id].uncomputed() > budget {
+            if place == 0 && plan.chunks.first().is_some_and(|first| self.running[&first.id].runnable() > budget) {
                 self.share_with_shorter(&line[1..], &mut plan);
             }
         }
         plan.chunks.retain(|chunk| chunk.tokens > 0);
+        plan.chunks.iter_mut().for_each(|chunk| self.align(chunk));
         plan.chunks
     }
 
@@ -53,11 +55,12 @@ impl Scheduler {
         let may_run = |id: &SequenceId| self.isolation.may_run(*id);
         let started = self.running.iter().filter(|(_, running)| running.phase == Phase::Prefill).map(|(id, _)| *id);
         let mut line: Vec<_> = started.filter(may_run).collect();
+        let ready = self.waiting.iter().filter(|(_, sequence)| !sequence.awaits_media()).map(|(id, _)| *id);
         if let Some(suspect) = self.isolation.turn() {
-            line.extend(self.waiting.contains_key(&suspect).then_some(suspect));
-        } else if let Some(first) = self.waiting.keys().next().filter(|_| !self.free_slots.is_empty()) {
+            line.extend(self.waiting.get(&suspect).filter(|sequence| !sequence.awaits_media()).map(|_| suspect));
+        } else if let Some(first) = self.free_slots.last().and_then(|_| ready.clone().next()) {
             // New work must not take the room that a resume waits for.
-            let queued = self.waiting.keys().copied().take(QUEUE_LOOKAHEAD);
+            let queued = ready.take(QUEUE_LOOKAHEAD);
             line.extend(queued.take_while(|id| id.is_resume() == first.is_resume() && may_run(id)));
         }
         line
@@ -86,7 +89,9 @@ impl Scheduler {
     /// For a waiting sequence this is an estimate, from a binary search of the cache.
     fn uncomputed(&self, id: SequenceId) -> usize {
         let Some(sequence) = self.waiting.get(&id) else { return self.running[&id].uncomputed() };
-        sequence.tokens.len() - sequence.reusable_keys().partition_point(|key| self.pool.contains(key)) * PAGE_TOKENS
+        let keys = sequence.reusable_keys();
+        let known = keys.partition_point(|key| self.pool.contains(key));
+        sequence.tokens.len() - self.skippable(&keys[..known]) * PAGE_TOKENS
     }
 
     fn take_turn(&mut self, id: SequenceId, plan: &mut Plan) -> Turn {
@@ -94,12 +99,17 @@ impl Scheduler {
             if plan.would_repeat(sequence) {
                 return Turn::Deferred;
             }
-            if self.admit(id).is_none() {
+            let (known, skipped) = self.cached_pages(sequence);
+            // An earlier prompt of this step may have evicted the pages that stood for a picture.
+            if sequence.media.as_ref().is_some_and(|media| !media.is_ready_from(skipped * PAGE_TOKENS)) {
+                return Turn::Deferred;
+            }
+            if self.admit(id, known, skipped).is_none() {
                 return Turn::NoRoom;
             }
         }
         let running = &self.running[&id];
-        let tokens = running.uncomputed().min(plan.budget);
+        let tokens = running.runnable().min(plan.budget);
         plan.budget -= tokens;
         plan.chunks.push(Chunk { id, tokens });
         if let Some(key) = running.sequence.keys().get(running.pages_published)
@@ -107,18 +117,22 @@ impl Scheduler {
         {
             plan.upcoming_pages.push((running.pages_published, *key));
         }
+        plan.upcoming_pages.extend(running.upcoming_states());
         Turn::Taken
     }
 
     /// A sequence gets the pages for its whole prompt at once, and only if each running one can still grow by a
     /// page. Admitting it on less would have it preempted again before it achieved anything.
-    fn admit(&mut self, id: SequenceId) -> Option<()> {
+    fn admit(&mut self, id: SequenceId, known: usize, skipped: usize) -> Option<()> {
         let slot = *self.free_slots.last()?;
         let sequence = self.waiting.get(&id)?;
         let page_count = sequence.tokens.len().div_ceil(PAGE_TOKENS);
-        let (pages, cached_pages) = self.pool.claim(sequence.reusable_keys(), page_count, self.running.len())?;
+        let cross_pages_left = self.free_cross_pages.len().checked_sub(sequence.cross_pages())?;
+        let (pages, cached_pages) = self.pool.claim(&sequence.keys()[..skipped], page_count, self.running.len())?;
         self.free_slots.pop();
-        let running = Running::new(self.waiting.remove(&id)?, slot, pages, cached_pages, self.totals.steps + 1);
+        let mut running = Running::new(self.waiting.remove(&id)?, slot, pages, cached_pages, self.totals.steps + 1);
+        running.cross_pages = self.free_cross_pages.split_off(cross_pages_left);
+        self.restore_state(&mut running, known);
         self.totals.cached_tokens += running.computed as u64;
         self.moves.push((id, Move::Admitted { cached_tokens: running.computed }));
         self.batch.admitted.push(running.admission());

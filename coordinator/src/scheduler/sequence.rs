@@ -2,22 +2,43 @@
 
 use flotilla_proto::internal::{Admission, Finish, GenerateRequest, PAGE_TOKENS, Sampling};
 
-use crate::cache::{PageId, PageKey, PagePath, PagePool};
+use super::states::Stops;
+use sha2::{Digest, Sha256};
 
-/// A lower id goes first: resumes before new work, and each in the order of arrival.
+use crate::{
+    cache::{PageId, PageKey, PagePath, PagePool},
+    media::{Attachments, MediaRules},
+};
+
+/// A lower id goes first: resumes before new work, and each by priority and then in the order of arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SequenceId(u64);
+pub struct SequenceId {
+    is_new_work: bool,
+    priority: i64,
+    arrival: u64,
+}
 
 impl SequenceId {
-    const NEW_WORK: u64 = 1 << 63;
-
     pub fn new(arrival: u64, resumed: bool) -> Self {
-        Self(if resumed { arrival } else { arrival | Self::NEW_WORK })
+        Self { is_new_work: !resumed, priority: 0, arrival }
+    }
+
+    pub fn with_priority(self, priority: i64) -> Self {
+        Self { priority, ..self }
     }
 
     pub(super) fn is_resume(self) -> bool {
-        self.0 < Self::NEW_WORK
+        !self.is_new_work
     }
+}
+
+/// The hash of a grammar's text.
+pub type GrammarKey = [u8; 32];
+
+#[derive(Debug)]
+pub struct Grammar {
+    pub key: GrammarKey,
+    pub lark: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,16 +60,25 @@ pub struct Sequence {
     pub(super) prompt_logprobs_reported: usize,
     pub(super) strikes: u32,
     pub traceparent: String,
+    /// Until the workers have learned it.
+    pub grammar: Option<Grammar>,
+    pub(super) media: Option<Box<Attachments>>,
+    /// Of its prompt, those before the generation prompt.
+    pub(super) conversation_tokens: usize,
+    /// Other choices have the same prompt.
+    pub(super) has_siblings: bool,
 }
 
 impl Sequence {
     /// This hashes the prompt, so call it off the scheduler's thread. The prompt must not be empty.
-    pub fn new(request: GenerateRequest, prefix_caching: bool) -> Self {
+    pub fn new(request: GenerateRequest, prefix_caching: bool, rules: MediaRules) -> Self {
+        let media = Attachments::new(request.media, &request.cache_salt, rules.is_cross_attended());
+        let marks = media.as_ref().map(|media| media.marks()).unwrap_or_default();
         let prompt_len = request.prompt.len();
         let mut tokens = request.prompt;
         tokens.extend(request.generated);
         Self {
-            path: prefix_caching.then(|| PagePath::new(&request.cache_salt, &tokens)),
+            path: prefix_caching.then(|| PagePath::new(&request.cache_salt, &tokens, &marks)),
             tokens,
             prompt_len,
             max_tokens: request.max_tokens as usize,
@@ -58,7 +88,17 @@ impl Sequence {
             prompt_logprobs_reported: 0,
             strikes: request.strikes,
             traceparent: request.traceparent,
+            grammar: (!request.grammar.is_empty())
+                .then(|| Grammar { key: Sha256::digest(&request.grammar).into(), lark: request.grammar }),
+            media,
+            conversation_tokens: request.conversation_tokens as usize,
+            has_siblings: request.choices > 1,
         }
+    }
+
+    /// `number` is the one under which the workers know its grammar.
+    pub fn follow_grammar(&mut self, number: u64) {
+        (self.grammar, self.sampling.grammar) = (None, number);
     }
 
     pub(super) fn keys(&self) -> &[PageKey] {
@@ -67,8 +107,19 @@ impl Sequence {
 
     /// The pages that it may take from the cache. Its last token must run, to give the logits to sample from.
     pub(super) fn reusable_keys(&self) -> &[PageKey] {
-        let pages = if self.owes_prompt_logprobs() { 0 } else { (self.tokens.len() - 1) / PAGE_TOKENS };
+        let pooled = self.sampling.pooling().rows(self.prompt_len);
+        let first_run = if pooled.is_empty() { self.tokens.len() - 1 } else { pooled.start };
+        let pages = if self.owes_prompt_logprobs() { 0 } else { first_run / PAGE_TOKENS };
         self.keys().get(..pages).unwrap_or_default()
+    }
+
+    pub(super) fn cross_pages(&self) -> usize {
+        self.media.as_ref().map_or(0, |media| media.cross_pages())
+    }
+
+    /// Whether it still lacks features that it would need.
+    pub(super) fn awaits_media(&self) -> bool {
+        self.media.as_ref().is_some_and(|media| !media.is_ready_from(self.tokens.len()))
     }
 
     pub(super) fn owes_prompt_logprobs(&self) -> bool {
@@ -129,6 +180,10 @@ pub struct Running {
     pub computed: usize,
     /// Tokens that the steps in flight will sample.
     pub samples_in_flight: usize,
+    /// While its masks are slow: the last step for whose token the next mask is known to be ready.
+    pub slow_mask_after: Option<u64>,
+    pub cross_pages: Vec<u32>,
+    pub stops: Stops,
 }
 
 impl Running {
@@ -146,6 +201,9 @@ impl Running {
             pages_published: cached_pages,
             computed,
             samples_in_flight: 0,
+            slow_mask_after: None,
+            cross_pages: Vec::new(),
+            stops: Stops::default(),
         }
     }
 
@@ -161,6 +219,8 @@ impl Running {
             sampling: Some(Sampling { prompt_logprobs, ..sequence.sampling.clone() }),
             choice: sequence.choice,
             traceparent: sequence.traceparent.clone(),
+            media: sequence.media.as_ref().map(|media| media.described(self.computed)).unwrap_or_default(),
+            cross_pages: self.cross_pages.clone(),
         }
     }
 

@@ -3,14 +3,19 @@
 use flotilla_proto::internal::{GenerateRequest, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
 use tonic::Status;
 
+use crate::media::MediaRules;
+
 /// What a replica accepts.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Limits {
     pub commit: String,
     pub vocabulary: usize,
     pub context_length: usize,
     /// Running and waiting sequences together.
     pub sequences: usize,
+    /// Beyond `vocabulary`: they have an embedding and no logit.
+    pub input_only_tokens: usize,
+    pub media: MediaRules,
 }
 
 impl Limits {
@@ -25,6 +30,7 @@ impl Limits {
         self.check_lengths(request)
             .and_then(|()| self.check_ids(request, sampling))
             .and_then(|()| check_sampling(sampling))
+            .and_then(|()| self.media.check(&request.media, request.prompt.len()))
             .map_err(Status::invalid_argument)
     }
 
@@ -53,9 +59,13 @@ impl Limits {
             ("forced_tokens", &sampling.forced_tokens),
             ("logit_bias", &biased),
         ] {
-            if let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+            let end = self.vocabulary + if field == "prompt" { self.input_only_tokens } else { 0 };
+            if let Some(id) = ids.iter().find(|&&id| id as usize >= end) {
                 return Err(format!("`{field}` has token id {id}, but the model has {} tokens", self.vocabulary));
             }
+        }
+        if sampling.grammar != 0 {
+            return Err("`sampling.grammar` is the coordinator's to set".into());
         }
         if sampling.vocabulary_size == 0 || sampling.vocabulary_size as usize > self.vocabulary {
             let size = sampling.vocabulary_size;
@@ -105,7 +115,7 @@ mod tests {
     fn check(change: impl FnOnce(&mut GenerateRequest)) -> Result<(), Status> {
         let mut request = request(vec![1, 2, 3], 5);
         change(&mut request);
-        Limits { commit: String::new(), vocabulary: 1000, context_length: 8, sequences: 1 }.check(&request)
+        Limits { vocabulary: 1000, context_length: 8, sequences: 1, ..Limits::default() }.check(&request)
     }
 
     fn sampling(request: &mut GenerateRequest) -> &mut Sampling {

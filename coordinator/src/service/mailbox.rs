@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use flotilla_proto::internal::{Finish, GenerateUpdate};
+use flotilla_proto::internal::{Finish, GenerateUpdate, Want};
 use tonic::Status;
 
 use crate::{lock, scheduler::Output};
@@ -31,6 +31,10 @@ impl Mailbox {
             state.closed = output.finish != Finish::Unspecified;
             output.append_to(state.unread.get_or_insert_default());
         });
+    }
+
+    pub fn ask(&self, want: Want) {
+        self.change(|state| state.unread.get_or_insert_default().wanted.push(want));
     }
 
     /// The reader gets what was delivered first, then `status`.

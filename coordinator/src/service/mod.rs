@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use flotilla_proto::internal::{GenerateRequest, Pulse, WatchRequest, coordinator_server};
+use flotilla_proto::internal::{GenerateRequest, Pulse, Supplied, SupplyRequest, WatchRequest, coordinator_server};
 use futures::{StreamExt, stream};
 use tokio::{sync::watch, time::timeout};
 use tonic::{Request, Response, Status};
@@ -69,6 +69,15 @@ impl coordinator_server::Coordinator for Service {
         let session = station.and_then(|station| station.session_for(&request));
         let refusal = || Status::unavailable(format!("replica {:?} is not taking requests", request.replica));
         session.ok_or_else(refusal)?.submit(request).map(Response::new)
+    }
+
+    async fn supply(&self, request: Request<SupplyRequest>) -> Result<Response<Supplied>, Status> {
+        let request = request.into_inner();
+        let station = lock(&self.stations).get(&request.replica).cloned();
+        if let Some(session) = station.and_then(|station| station.session()) {
+            session.supply(request);
+        }
+        Ok(Response::new(Supplied {}))
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {

@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use flotilla_proto::internal::{Finish, GenerateRequest, GenerateUpdate};
+use flotilla_proto::internal::{Finish, GenerateRequest, GenerateUpdate, SupplyRequest, Want};
 use futures::Stream;
 use tokio::{runtime::Handle, sync::mpsc};
 use tonic::Status;
@@ -21,10 +21,13 @@ use crate::{
 pub enum Event {
     Submit(SequenceId, Box<Sequence>),
     Cancel(SequenceId),
+    Supply(SupplyRequest),
 }
 
 enum News {
     Outputs(Vec<Output>),
+    Ask(SequenceId, Want),
+    Refusal(SequenceId, Status),
     Lost(String, Option<Blame>),
 }
 
@@ -57,6 +60,15 @@ impl Port {
         }
     }
 
+    pub fn ask(&self, id: SequenceId, want: Want) {
+        let _ = self.news.send(News::Ask(id, want));
+    }
+
+    /// Ends the stream of a sequence that the scheduler has let go.
+    pub fn refuse(&self, id: SequenceId, status: Status) {
+        let _ = self.news.send(News::Refusal(id, status));
+    }
+
     pub fn fail(self, cause: String, blame: Option<Blame>) {
         let _ = self.news.send(News::Lost(cause, blame));
     }
@@ -83,8 +95,8 @@ impl Session {
 
     pub fn submit(self: Arc<Self>, request: GenerateRequest) -> Result<Updates, Status> {
         self.limits.check(&request)?;
-        let resumes = request.resumed;
-        let sequence = Box::new(Sequence::new(request, self.prefix_caching));
+        let (resumes, priority) = (request.resumed, request.priority);
+        let sequence = Box::new(Sequence::new(request, self.prefix_caching, self.limits.media));
         let mailbox = Arc::new(Mailbox::new());
 
         let mut streams = lock(&self.streams);
@@ -98,7 +110,7 @@ impl Session {
             )));
         }
         streams.arrivals += 1;
-        let id = SequenceId::new(streams.arrivals, resumes);
+        let id = SequenceId::new(streams.arrivals, resumes).with_priority(priority);
         streams.open.insert(id, mailbox.clone());
         // If the port is gone, the fan-out task is about to fail this stream with the others.
         let _ = self.events.send(Event::Submit(id, sequence));
@@ -106,10 +118,21 @@ impl Session {
         Ok(Updates { id, mailbox, session: self })
     }
 
+    /// Once the epoch has ended, nobody wants it.
+    pub fn supply(&self, request: SupplyRequest) {
+        let _ = self.events.send(Event::Supply(request));
+    }
+
     async fn fan_out(self: Arc<Self>, mut news: mpsc::UnboundedReceiver<News>) {
         let (cause, blame) = loop {
             match news.recv().await {
                 Some(News::Outputs(outputs)) => self.deliver(outputs),
+                Some(News::Ask(id, want)) => lock(&self.streams).open.get(&id).into_iter().for_each(|it| it.ask(want)),
+                Some(News::Refusal(id, status)) => {
+                    if let Some(mailbox) = lock(&self.streams).open.remove(&id) {
+                        mailbox.fail(status);
+                    }
+                }
                 Some(News::Lost(cause, blame)) => break (cause, blame),
                 None => break ("it was moved or stopped".to_owned(), None),
             }
@@ -174,13 +197,21 @@ mod tests {
     use crate::scheduler::tests::request;
 
     fn open(sequences: usize) -> (Arc<Session>, Port) {
-        let limits = Limits { commit: String::new(), vocabulary: 1000, context_length: 64, sequences };
+        let limits = Limits { vocabulary: 1000, context_length: 64, sequences, ..Limits::default() };
         Session::open(limits, true, &Handle::current())
     }
 
     fn token(id: SequenceId, token: u32) -> Output {
         let finish = Finish::Unspecified;
-        Output { id, token: Some(token), logprobs: None, prompt_logprobs: Vec::new(), cached_tokens: 16, finish }
+        Output {
+            id,
+            token: Some(token),
+            logprobs: None,
+            prompt_logprobs: Vec::new(),
+            row_sum: Vec::new(),
+            cached_tokens: 16,
+            finish,
+        }
     }
 
     #[tokio::test]

@@ -7,12 +7,13 @@ use flotilla_proto::internal::{Accepts, GenerateRequest, Heartbeat, ReplicaPulse
 use tokio::sync::watch;
 
 use super::Session;
-use crate::{experts::Desk, lock, metrics::Load};
+use crate::{encoders::Encoders, experts::Desk, lock, metrics::Load};
 
 /// One replica under one revision of its assignment.
 pub struct Station {
     pub assignment: Assignment,
     pub experts: Option<Desk>,
+    pub encoders: Encoders,
     state: Mutex<State>,
     changes: watch::Sender<()>,
 }
@@ -43,7 +44,7 @@ impl Station {
         };
         let state =
             Mutex::new(State { record, session: None, ranks: Vec::new(), takes_new_work: true, load: Load::default() });
-        Self { experts: Desk::new(&assignment), assignment, state, changes }
+        Self { experts: Desk::new(&assignment), encoders: Encoders::new(changes.clone()), assignment, state, changes }
     }
 
     pub fn begin_epoch(&self) -> Epoch {
@@ -105,13 +106,17 @@ impl Station {
         state.session.clone().filter(|_| state.takes_new_work || request.resumed)
     }
 
+    pub fn session(&self) -> Option<Arc<Session>> {
+        lock(&self.state).session.clone()
+    }
+
     pub fn sequences(&self) -> usize {
         lock(&self.state).session.as_ref().map_or(0, |session| session.sequences())
     }
 
     pub fn record(&self) -> ReplicaRecord {
-        let state = lock(&self.state);
-        let mut record = state.record.clone();
+        let (encoders, state) = (self.encoders.records(), lock(&self.state));
+        let mut record = ReplicaRecord { encoders, ..state.record.clone() };
         if record.state == ReplicaState::Serving && !state.takes_new_work {
             record.state = ReplicaState::Draining;
         }
@@ -120,6 +125,7 @@ impl Station {
 
     pub fn pulse(&self, expert_counts: bool) -> ReplicaPulse {
         let experts = self.experts.as_ref().map(|desk| desk.pulse(expert_counts));
+        let (encoders, options) = (self.encoders.heartbeats(), &self.assignment.model.options);
         let State { record, session, ranks, takes_new_work, load } = &*lock(&self.state);
         let accepts = match session {
             None => Accepts::Nothing,
@@ -137,14 +143,13 @@ impl Station {
             context_length: record.context_length,
             sequences: session.as_ref().map_or(0, |session| count(session.sequences())),
             capacity: session.as_ref().map_or(0, |session| count(session.limits().sequences)),
-            max_running: self
-                .assignment
-                .model
-                .options
-                .max_num_seqs
-                .saturating_mul(self.assignment.split().attention_groups),
+            max_running: session.as_ref().map_or_else(
+                || options.max_num_seqs.saturating_mul(self.assignment.split().attention_groups),
+                |session| count(session.limits().sequences).saturating_sub(options.max_waiting_requests),
+            ),
             experts,
             ranks: ranks.clone(),
+            encoders,
             waiting: load.waiting.get() as u32,
             kv_pages: load.pages.get() as u32,
             kv_pages_used: load.pages_used.get() as u32,

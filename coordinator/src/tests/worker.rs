@@ -7,8 +7,8 @@ use std::{
 
 use flotilla_cluster::{WorkerRecord, rpc};
 use flotilla_proto::internal::{
-    BUILD, Command, Fault, FaultKind, FetchRequest, Fetched, Heartbeat, Join, Joined, Loaded, Placement, Ready, Report,
-    command, report, worker_server,
+    BUILD, Command, Content, EncodeRequest, Fault, FaultKind, FetchRequest, Fetched, Heartbeat, Join, Joined, Loaded,
+    Placement, Ready, Report, StashRequest, Stashed, command, report, worker_server,
 };
 use futures::{StreamExt, stream::BoxStream};
 use tokio::{net::TcpListener, sync::mpsc, time::timeout};
@@ -69,7 +69,11 @@ impl FakeWorker {
             epoch = command.as_ref().map_or(epoch, |command| command.epoch);
             let kind = match (script.health, command.and_then(|command| command.kind)) {
                 (Health::HungUp, _) => return,
-                (Health::Silent, _) => continue,
+                (Health::Silent, _)
+                | (
+                    _,
+                    Some(command::Kind::Forget(_) | command::Kind::LearnGrammar(_) | command::Kind::ForgetGrammar(_)),
+                ) => continue,
                 (Health::CannotLoad, Some(_)) => fault("the disk is full"),
                 (Health::PoisonedBy(token), Some(command::Kind::Step(step)))
                     if step.batches[0].admitted.iter().any(|admission| admission.prompt[0] == token) =>
@@ -91,7 +95,7 @@ impl FakeWorker {
                 }
                 (_, Some(command::Kind::Join(join))) => {
                     script.joins.push(join);
-                    report::Kind::Joined(Joined { page_capacity: PAGES + place.tensor_rank })
+                    report::Kind::Joined(Joined { page_capacity: PAGES + place.tensor_rank, room: None })
                 }
                 (_, Some(command::Kind::Allocate(allocate))) => {
                     model = Some(ModelWorker::new(config(place.stages as usize, allocate.pages, 512)));
@@ -116,6 +120,14 @@ impl worker_server::Worker for FakeWorker {
         let (sender, receiver) = mpsc::unbounded_channel();
         tokio::spawn(self.clone().converse(request.into_inner(), sender));
         Ok(Response::new(UnboundedReceiverStream::new(receiver).map(Ok).boxed()))
+    }
+
+    async fn stash(&self, _: Request<StashRequest>) -> Result<Response<Stashed>, Status> {
+        Ok(Response::new(Stashed {}))
+    }
+
+    async fn encode(&self, _: Request<EncodeRequest>) -> Result<Response<Content>, Status> {
+        Err(Status::unimplemented("it has no tower"))
     }
 
     async fn fetch(&self, _: Request<FetchRequest>) -> Result<Response<Fetched>, Status> {

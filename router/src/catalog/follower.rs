@@ -9,7 +9,7 @@ use std::{
 use flotilla_cluster::{
     Epoch, Link::Connecting, ModelSpec, ModelState, ModelStatus, ReplicaRecord, ReplicaState, View, ViewReceiver,
 };
-use flotilla_proto::internal::{Accepts, ReplicaPulse};
+use flotilla_proto::internal::{Accepts, Phase, ReplicaPulse};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -149,10 +149,16 @@ impl Follower<'_> {
             let capacity = spec.options.max_waiting_requests as usize + spec.options.max_num_seqs as usize;
             pool.update(replicas, outlook, capacity);
             let context = reported.or(recorded).or(spec.options.max_model_len);
-            Version { name: name.clone(), metadata: loader.metadata(), pool: pool.clone(), context, is_hopeless }
+            let (metadata, policy) = (loader.metadata(), (&spec.options).into());
+            Version { name: name.clone(), metadata, pool: pool.clone(), context, is_hopeless, policy }
         };
         let versions = origins.into_iter().map(version).collect();
-        Entry { names: [name].into_iter().chain(&spec.aliases).cloned().collect(), created: known.created, versions }
+        Entry {
+            names: [name].into_iter().chain(&spec.aliases).cloned().collect(),
+            created: known.created,
+            parsers: spec.into(),
+            versions,
+        }
     }
 }
 
@@ -180,6 +186,7 @@ fn serving((pulse, news): Report) -> Option<Replica> {
         waiting: pulse.waiting as usize,
         kv_pages: pulse.kv_pages,
         kv_pages_used: pulse.kv_pages_used,
+        has_encoder: pulse.encoders.iter().any(|encoder| encoder.phase() == Phase::Serving),
         reported_at: news.at,
         connection: news.connection.clone(),
     })

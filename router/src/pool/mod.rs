@@ -27,6 +27,7 @@ pub struct Demand<'a> {
     /// Its prompt and its longest answer.
     pub context: usize,
     pub kind: Kind,
+    pub has_media: bool,
     /// Replicas that have refused it for a full queue, by [`Seat::replica_key`].
     pub full: &'a [u64],
 }
@@ -190,6 +191,9 @@ impl Pool {
                 "the queue of every replica of `{}` is full (--max-waiting-requests). Try again shortly",
                 self.model
             )));
+        }
+        if demand.has_media && slots.iter().any(|slot| slot.has_encoder()) {
+            slots.retain(|slot| slot.has_encoder());
         }
         // A resume on a retiring replica would keep it from stopping.
         if slots.iter().any(|slot| slot.takes(Kind::New)) {

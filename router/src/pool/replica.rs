@@ -39,6 +39,8 @@ pub struct Replica {
     pub waiting: usize,
     pub kv_pages: u32,
     pub kv_pages_used: u32,
+    /// A separate one, which serves.
+    pub has_encoder: bool,
     pub reported_at: Instant,
     pub connection: Connection,
 }
@@ -101,6 +103,10 @@ impl Slot {
         self.failure.is_none() && (self.replica.takes_new_work || kind != Kind::New)
     }
 
+    pub fn has_encoder(&self) -> bool {
+        self.replica.has_encoder
+    }
+
     pub fn failure(&self) -> Option<&String> {
         self.failure.as_ref().map(|(_, cause)| cause)
     }
@@ -151,6 +157,10 @@ fn recompute_cost(kind: Kind) -> usize {
 }
 
 impl Seat {
+    pub fn patience(&self) -> Duration {
+        self.pool.patience
+    }
+
     /// The sequence has a token from this replica, so another resume may start.
     pub fn caught_up(&mut self) {
         if self.recomputing > 0 {

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use flotilla_proto::internal::worker_client::WorkerClient;
 use flotilla_proto::internal::worker_server::{Worker, WorkerServer};
-use flotilla_proto::internal::{Command, FetchRequest, Fetched, Report, command};
+use flotilla_proto::internal::{
+    Command, Content, EncodeRequest, FetchRequest, Fetched, Report, StashRequest, Stashed, command,
+};
 use futures::channel::mpsc::{self, UnboundedSender};
 use tokio::sync::watch;
 use tonic::transport::Channel;
@@ -86,6 +88,14 @@ impl Worker for StepProxy {
         let (sender, commands) = mpsc::unbounded();
         tokio::spawn(self.state.clone().relay(request.into_inner(), sender));
         Ok(Response::new(self.worker().await?.control(commands).await?.into_inner()))
+    }
+
+    async fn stash(&self, request: Request<StashRequest>) -> Result<Response<Stashed>, Status> {
+        self.worker().await?.stash(request.into_inner()).await
+    }
+
+    async fn encode(&self, request: Request<EncodeRequest>) -> Result<Response<Content>, Status> {
+        self.worker().await?.encode(request.into_inner()).await
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<Fetched>, Status> {

@@ -45,6 +45,7 @@ pub struct ReplicaStatus {
     /// Stage by stage.
     pub workers: Vec<String>,
     pub ranks: Vec<RankStatus>,
+    pub encoders: Vec<EncoderStatus>,
     pub reason: Option<String>,
 }
 
@@ -55,6 +56,12 @@ pub struct RankStatus {
     pub phase: Option<String>,
     pub last_step: Option<u64>,
     pub done_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct EncoderStatus {
+    pub worker: String,
+    pub state: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]

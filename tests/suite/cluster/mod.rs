@@ -2,6 +2,7 @@
 
 mod chaos;
 mod elasticity;
+mod encoders;
 mod experts;
 mod faults;
 mod granite;

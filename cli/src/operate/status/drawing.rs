@@ -1,6 +1,6 @@
 //! A report, drawn for people.
 
-use flotilla_cluster::report::{Model, Rank, Replica, Report};
+use flotilla_cluster::report::{Encoder, Model, Rank, Replica, Report};
 use flotilla_coordinator::planner::size;
 
 use crate::operate::table::{self, printable};
@@ -72,7 +72,8 @@ fn branches(replicas: &[&Replica], model_commit: Option<&str>, report: &Report) 
         title.extend(other_commit.map(|commit| format!("  at {}", short(commit))));
         title.extend(replica.cordoned.then_some("  cordoned"));
         lines.push(title);
-        let mut details = table::lines(replica.ranks.iter().map(|rank| rank_row(rank, replica, report)));
+        let ranks = replica.ranks.iter().map(|rank| rank_row(rank, replica, report));
+        let mut details = table::lines(ranks.chain(replica.encoders.iter().map(|it| encoder_row(it, report))));
         details.extend(replica.experts.iter().map(|experts| experts.text(*ep)));
         details.extend(Some(&replica.reason).filter(|it| !it.is_empty()).map(|it| format!("last formed: {it}")));
         details.extend(replica.error.iter().map(|error| format!("failed: {error}")));
@@ -93,7 +94,6 @@ fn rank_row(rank: &Rank, replica: &Replica, report: &Report) -> Vec<String> {
         (false, false) => '├',
         (false, true) => '└',
     };
-    let worker = report.workers.iter().find(|worker| worker.id == rank.worker);
     let activity = match (rank.done_bytes.zip(rank.total_bytes), rank.last_step) {
         (Some((done, total)), _) => {
             format!("{}% of {}", u128::from(done) * 100 / u128::from(total), size(total))
@@ -101,8 +101,18 @@ fn rank_row(rank: &Rank, replica: &Replica, report: &Report) -> Vec<String> {
         (None, Some(step)) if step > 0 => format!("step {step}"),
         _ => String::new(),
     };
-    let place = worker.map(|worker| format!("{} {}", worker.host, worker.device)).unwrap_or_default();
+    let place = place(&rank.worker, report);
     vec![bar, range, format!("{joint} {}", rank.worker), place, rank.phase.replace('_', " "), activity]
+}
+
+fn encoder_row(Encoder { worker, phase, error, .. }: &Encoder, report: &Report) -> Vec<String> {
+    let (phase, error) = (phase.replace('_', " "), error.clone().unwrap_or_default());
+    vec![String::new(), "encoder".to_owned(), format!("─ {worker}"), place(worker, report), phase, error]
+}
+
+fn place(worker: &str, report: &Report) -> String {
+    let worker = report.workers.iter().find(|it| it.id == worker);
+    worker.map(|worker| format!("{} {}", worker.host, worker.device)).unwrap_or_default()
 }
 
 /// Fills the cells that hold any of these layers.

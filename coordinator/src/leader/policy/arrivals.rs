@@ -31,7 +31,7 @@ impl Arrivals {
         let found = || view.workers.keys().filter(|_| !view.assignments.is_empty()).cloned().collect();
         let settled = self.settled.get_or_insert_with(found);
         settled.retain(|id| view.workers.contains_key(id));
-        settled.extend(view.assignments.values().flat_map(|it| &it.workers).map(|worker| worker.id.clone()));
+        settled.extend(view.assignments.values().flat_map(|it| it.members()).map(|worker| worker.id.clone()));
         for id in view.workers.keys().filter(|id| !settled.contains(*id)) {
             if self.newcomers.insert(id.clone()) {
                 self.span = Some((self.span.map_or(now, |(first, _)| first), now));

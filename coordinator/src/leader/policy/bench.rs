@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flotilla_cluster::{Failure, FailureKind, SetAside, WorkerRecord};
+use flotilla_cluster::{Assignment, Failure, FailureKind, SetAside, WorkerRecord};
 
 use super::round::Round;
 use crate::{leader::errands::Errand, ticks::back_off};
@@ -114,7 +114,7 @@ impl Bench {
         self.histories.retain(|_, history| history.spell.is_some() || now < history.since + history.memory);
         for (id, history) in &mut self.histories {
             let Some(spell) = &mut history.spell else { continue };
-            let assigned = || view.assignments.values().flat_map(|it| &it.workers).find(|worker| worker.id == *id);
+            let assigned = || view.assignments.values().flat_map(Assignment::members).find(|worker| worker.id == *id);
             let starts_afresh = |worker: &&WorkerRecord| {
                 worker.instance != spell.record.instance && history.failures < FAILURES_THAT_OUTLAST_A_RESTART
             };

@@ -28,7 +28,7 @@ impl Policy {
             if target.is_some() || !round.view.models.contains_key(&assignment.model.name) {
                 replicas.push(replica(round, assignment, target));
             } else {
-                assignment.workers.iter().for_each(|worker| _ = members.remove(worker.id.as_str()));
+                assignment.members().for_each(|worker| _ = members.remove(worker.id.as_str()));
             }
         }
         let models: Vec<_> = targets.values().map(|target| model(round, target)).collect();
@@ -60,6 +60,7 @@ impl Policy {
             |ids: &[String]| ids.iter().map(|id| Some((*members.get(id.as_str())?).clone())).collect::<Option<_>>();
         match change {
             Change::Remove { replica, reason } => round.retire(&replica, reason.to_string()),
+            Change::Staff { replica, encoders } => round.staff(&replica, records(&encoders)?)?,
             Change::Add { model, placement } => {
                 let mut new = draft(targets.get(&model)?, placement.layout, records(&placement.workers)?);
                 can_form(round, &new).then_some(())?;
@@ -75,12 +76,9 @@ impl Policy {
             Change::Reshape { replica, placement, reason } => {
                 let old = round.decision.assignments.get(&replica)?.clone();
                 let new = draft(targets.get(&old.model.name)?, placement.layout, records(&placement.workers)?);
-                self.reshape(
-                    round,
-                    &old,
-                    Assignment { id: replica, coordinator: old.coordinator.clone(), ..new },
-                    &reason,
-                );
+                let encoders = if new.model.options.encoders > 0 { old.encoders.clone() } else { Vec::new() };
+                let new = Assignment { id: replica, coordinator: old.coordinator.clone(), encoders, ..new };
+                self.reshape(round, &old, new, &reason);
             }
         }
         Some(())
@@ -114,7 +112,7 @@ fn members<'a>(round: &Round<'a>, newcomers: &BTreeSet<String>) -> Members<'a> {
             && !assignment.retiring
             && failure.is_none_or(|failure| failure.streak < FAILURES_THAT_END_TRUST)
     };
-    let assigned = view.assignments.values().filter(is_trusted).flat_map(|assignment| &assignment.workers);
+    let assigned = view.assignments.values().filter(is_trusted).flat_map(Assignment::members);
     let addresses: BTreeSet<_> = view.workers.values().map(|worker| &worker.address).collect();
     let is_displaced = |it: &&WorkerRecord| !view.workers.contains_key(&it.id) && addresses.contains(&it.address);
     let assigned = assigned.filter(|worker| !is_displaced(worker));
@@ -153,6 +151,7 @@ fn model(round: &Round<'_>, target: &Target) -> planner::Model {
         demand: target.demand.clone(),
         least_replicas: least,
         most_replicas: (most < u32::MAX).then_some(most),
+        encoders: round.wanted_encoders(&target.spec),
         halted: target.is_halted,
     }
 }
@@ -175,6 +174,8 @@ fn replica(round: &Round<'_>, assignment: &Assignment, target: Option<&Target>) 
             false => Phase::Forming,
         },
         outdated: !target.is_some_and(is_current),
+        encoders: assignment.encoders.iter().map(|encoder| encoder.worker.id.clone()).collect(),
+        wanted_encoders: round.wanted_encoders(&assignment.model),
     }
 }
 
@@ -184,6 +185,7 @@ fn draft(target: &Target, layout: Layout, workers: Vec<WorkerRecord>) -> Assignm
         max_model_len: target.demand.max_model_len(),
         max_step_tokens: target.demand.max_step_tokens(workers.first().map_or(Hardware::Cpu, hardware), layout.split),
         vocabulary: target.demand.vocabulary(),
+        input_only_tokens: target.demand.input_only_tokens(),
         tp: layout.split.tp,
         experts: target.demand.expert_layout(layout.split),
         stages: layout.stages,
@@ -195,7 +197,7 @@ fn draft(target: &Target, layout: Layout, workers: Vec<WorkerRecord>) -> Assignm
 /// Its workers may still be held by a replica that is retiring, or whose own change had to wait.
 fn can_form(round: &Round<'_>, new: &Assignment) -> bool {
     let wanted: BTreeSet<_> = new.workers.iter().map(|worker| &worker.id).collect();
-    let mut held = round.decision.assignments.values().filter(|other| other.id != new.id).flat_map(|it| &it.workers);
+    let mut held = round.decision.assignments.values().filter(|other| other.id != new.id).flat_map(Assignment::members);
     !held.any(|worker| wanted.contains(&worker.id)) && round.least_busy_coordinator(new).is_some()
 }
 

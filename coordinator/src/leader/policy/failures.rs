@@ -5,7 +5,7 @@ use flotilla_cluster::{Assignment, Failure, FailureKind};
 use super::{Policy, round::Round};
 
 /// How many epochs in a row must fail before the leader steps in. Until then the coordinator tries again by itself.
-fn patience(kind: FailureKind) -> u32 {
+pub fn patience(kind: FailureKind) -> u32 {
     match kind {
         FailureKind::Lost | FailureKind::Stuck => 1,
         FailureKind::Cut => 2,

@@ -5,6 +5,7 @@ mod bench;
 mod changes;
 mod coordinators;
 mod cuts;
+mod encoders;
 mod failures;
 mod round;
 mod status;
@@ -51,6 +52,8 @@ pub struct Policy {
     versions: Versions,
     /// The latest failure of each replica that has been acted on.
     judged: BTreeMap<String, Epoch>,
+    /// The same for each encoder, by its worker.
+    judged_encoders: BTreeMap<String, Epoch>,
     next_replica: u64,
     /// When a replica last changed, or a coordinator arrived.
     calm_since: Option<Instant>,
@@ -65,6 +68,7 @@ impl Policy {
             cuts: Cuts::default(),
             versions: Versions::default(),
             judged: BTreeMap::new(),
+            judged_encoders: BTreeMap::new(),
             next_replica: 0,
             calm_since: None,
             coordinators: 0,
@@ -75,10 +79,12 @@ impl Policy {
         let mut round = Round::new(view, down, now);
         self.versions.follow(&mut round);
         self.judge_failures(&mut round);
+        self.judge_encoders(&mut round);
         self.bench.review(&mut round);
         round.finish_retirements();
         let shortfalls = self.follow_plan(&mut round);
         round.renew_restarted();
+        round.renew_encoders();
         round.replace_coordinators();
         self.spread(&mut round);
         self.describe_models(&mut round, &shortfalls);

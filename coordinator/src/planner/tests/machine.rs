@@ -6,7 +6,7 @@ use crate::planner::*;
 
 fn choose(model: &Architecture, options: ModelOptions, devices: Devices) -> Result<(u32, u32, u32), String> {
     let layout = Demand::new(model, &options).and_then(|demand| for_machine(&demand, options.dp, &devices));
-    layout.map(|MachineLayout { split, pp, dp }| (split.tp, pp, dp)).map_err(|error| error.to_string())
+    layout.map(|MachineLayout { split, pp, dp, .. }| (split.tp, pp, dp)).map_err(|error| error.to_string())
 }
 
 #[test]

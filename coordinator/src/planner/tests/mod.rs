@@ -1,7 +1,9 @@
 mod cases;
+mod encoders;
 mod experts;
 mod machine;
 mod properties;
+mod quantised;
 mod scale;
 mod world;
 
@@ -16,6 +18,17 @@ pub fn llama(layers: usize, heads: usize) -> Architecture {
         r#"{{"model_type": "llama", "num_hidden_layers": {layers}, "num_attention_heads": {heads},
             "num_key_value_heads": 8, "hidden_size": {hidden}, "intermediate_size": {intermediate},
             "vocab_size": 128256, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "rope_theta": 500000}}"#
+    ))
+    .unwrap()
+}
+
+/// With 28 layers it is Qwen2-VL-7B.
+pub fn illustrated(layers: usize) -> Architecture {
+    Architecture::from_config_json(&format!(
+        r#"{{"model_type": "qwen2_vl", "num_hidden_layers": {layers}, "num_attention_heads": 28,
+            "num_key_value_heads": 4, "hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064,
+            "max_position_embeddings": 32768, "rope_scaling": {{"type": "mrope", "mrope_section": [16, 24, 24]}},
+            "vision_config": {{"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": 3584}}}}"#
     ))
     .unwrap()
 }

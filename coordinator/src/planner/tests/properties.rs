@@ -3,7 +3,7 @@
 use flotilla_cluster::ModelOptions;
 use proptest::{collection::vec, option, prelude::*, sample::select};
 
-use super::{GIB, cases::pinning, deepseek, llama, mixtral, world::World};
+use super::{GIB, cases::pinning, deepseek, illustrated, llama, mixtral, world::World};
 use crate::planner::*;
 
 #[derive(Clone, Debug)]
@@ -11,6 +11,7 @@ enum Event {
     AddWorkers { host: u8, count: usize, gibibytes: u64, cap: Option<u64>, speed: f32, kind: u8 },
     AddModel { layers: usize, heads: usize, options: ModelOptions, least: u32, more: Option<u32> },
     AddExperts { layers: usize, is_latent: bool, options: ModelOptions, least: u32 },
+    AddIllustrated { layers: usize, encoders: u32, least: u32 },
     Kill(usize),
     Cordon(usize),
     Cut(usize, usize),
@@ -32,6 +33,8 @@ fn event() -> impl Strategy<Value = Event> {
             let options = ModelOptions { tp, ep, dp_attention, ..ModelOptions::default() };
             Event::AddExperts { layers, is_latent, options, least }
         }),
+        1 => (3..30_usize, 0..3_u32, 0..3_u32)
+            .prop_map(|(layers, encoders, least)| Event::AddIllustrated { layers, encoders, least }),
         5 => workers.prop_map(|(host, count, (gibibytes, cap), speed, kind)| {
             Event::AddWorkers { host, count, gibibytes, cap, speed, kind }
         }),
@@ -71,6 +74,10 @@ fn happen(world: &mut World, number: usize, event: Event) {
             let model = if is_latent { deepseek(layers, 64) } else { mixtral(2 * layers, 8, 14_336) };
             world.add_model(&format!("m{number}"), model, &options).least_replicas = least;
         }
+        Event::AddIllustrated { layers, encoders, least } => {
+            let options = ModelOptions { encoders, ..ModelOptions::default() };
+            world.add_model(&format!("m{number}"), illustrated(layers), &options).least_replicas = least;
+        }
         Event::Kill(index) if workers > 0 => drop(world.workers.remove(index % workers)),
         Event::Cordon(index) if workers > 0 => world.workers[index % workers].leaving ^= true,
         Event::Cut(one, other) if workers > 0 => {
@@ -102,6 +109,9 @@ proptest! {
         for model in &world.models {
             let sound = world.of(&model.name).filter(|replica| replica.placement.workers.iter().all(is_present));
             prop_assert!(sound.count() >= model.least_replicas as usize || plan.shortfalls.contains_key(&model.name));
+            let is_staffed = |replica: &Replica| replica.encoders.len() == model.encoders as usize;
+            let lacks_encoders = world.of(&model.name).any(|it| it.placement.workers.iter().all(is_present) && !is_staffed(it));
+            prop_assert!(!lacks_encoders || plan.shortfalls.contains_key(&model.name));
             prop_assert!(world.of(&model.name).count() <= model.most_replicas.unwrap_or(u32::MAX) as usize);
         }
     }

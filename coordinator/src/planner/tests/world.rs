@@ -84,7 +84,17 @@ impl World {
                 Change::Add { model, placement } => {
                     self.names += 1;
                     let id = format!("replica-{}", self.names);
-                    self.replicas.push(Replica { id, model, placement, phase: Phase::Forming, outdated: false });
+                    let wanted_encoders = self.models.iter().find(|it| it.name == model).unwrap().encoders;
+                    let (phase, encoders) = (Phase::Forming, Vec::new());
+                    self.replicas.push(Replica {
+                        id,
+                        model,
+                        placement,
+                        phase,
+                        outdated: false,
+                        encoders,
+                        wanted_encoders,
+                    });
                     self.replicas.len() - 1
                 }
                 Change::Substitute { replica, workers, .. } => {
@@ -96,6 +106,11 @@ impl World {
                     let index = find(&replica);
                     (self.replicas[index].placement, self.replicas[index].outdated) = (placement, false);
                     index
+                }
+                Change::Staff { replica, encoders } => {
+                    let index = find(&replica);
+                    self.replicas[index].encoders = encoders;
+                    continue;
                 }
                 Change::Remove { replica, reason } => {
                     let index = find(&replica);
@@ -110,7 +125,9 @@ impl World {
 
         let mut used = BTreeSet::new();
         let present = self.replicas.iter().filter(|replica| replica.phase != Phase::Draining);
-        for id in present.flat_map(|replica| &replica.placement.workers).filter(|&id| alive.contains(id)) {
+        for id in
+            present.flat_map(|it| it.placement.workers.iter().chain(&it.encoders)).filter(|&id| alive.contains(id))
+        {
             assert!(used.insert(id), "{id} is in two replicas after {plan:?}");
         }
         for (model, before) in self.models.iter().zip(before) {

@@ -2,20 +2,44 @@
 
 mod cases;
 mod groups;
+mod masks;
+mod media;
 mod pipeline;
 mod properties;
 mod resumes;
+mod states;
 mod worker;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
-use flotilla_proto::internal::{Finish, GenerateRequest, GenerateUpdate, Sampling, Step, StepDone};
+use flotilla_proto::internal::{Finish, GenerateRequest, GenerateUpdate, Media, Sampling, Step, StepDone, TokenRange};
 
 use super::{Config, Groups, Scheduler, Sequence, SequenceId};
+use crate::media::{LibraryConfig, MediaRules};
 pub use worker::ModelWorker;
 
 pub fn config(stages: usize, pages: u32, max_step_tokens: usize) -> Config {
-    Config { stages, pages, max_sequences: 256, max_step_tokens, graph_sizes: vec![1, 2, 4, 8] }
+    let library = LibraryConfig { budget: 1 << 20, feature_row_bytes: 100, ..LibraryConfig::default() };
+    Config {
+        stages,
+        pages,
+        max_sequences: 256,
+        max_step_tokens,
+        graph_sizes: vec![1, 2, 4, 8],
+        saved_states: None,
+        cross_pages: 0,
+        library,
+    }
+}
+
+/// One pixel for each of its tokens.
+pub fn picture(content: u8, Range { start, end }: Range<u32>) -> Media {
+    let (rows, ranges) = (end - start, vec![TokenRange { start, end }]);
+    let content_bytes = 3 * u64::from(rows);
+    Media { hash: vec![content], content_bytes, rows, ranges, frames: 1, height: 1, width: rows, ..Media::default() }
 }
 
 pub fn request(prompt: Vec<u32>, max_tokens: u32) -> GenerateRequest {
@@ -34,7 +58,7 @@ pub fn expected(request: &GenerateRequest) -> GenerateUpdate {
     let mut answer = GenerateUpdate { finish: Finish::Length.into(), ..GenerateUpdate::default() };
     let mut state = sampling.seed;
     for (position, &token) in request.prompt.iter().chain(&request.generated).enumerate() {
-        state = worker::next_state(state, token);
+        state = worker::next_state(state, worker::meaning(&request.media, position, token));
         if sampling.prompt_logprobs.is_some() && position + 1 < request.prompt.len() {
             answer.prompt_logprobs.push(worker::logprobs(state));
         }
@@ -47,7 +71,7 @@ pub fn expected(request: &GenerateRequest) -> GenerateUpdate {
             answer.set_finish(Finish::StopToken);
             break;
         }
-        state = worker::next_state(state, token);
+        state = worker::next_state(state, worker::meaning(&request.media, request.prompt.len(), token));
     }
     answer
 }
@@ -67,6 +91,7 @@ struct World {
     sent: Vec<Step>,
     in_flight: VecDeque<StepDone>,
     clients: BTreeMap<SequenceId, Client>,
+    parcels: VecDeque<media::Parcel>,
 }
 
 impl World {
@@ -82,12 +107,14 @@ impl World {
             sent: Vec::new(),
             in_flight: VecDeque::new(),
             clients: BTreeMap::new(),
+            parcels: VecDeque::new(),
         }
     }
 
     fn submit(&mut self, request: GenerateRequest) -> SequenceId {
         let id = SequenceId::new(self.clients.len() as u64, request.resumed);
-        self.scheduler.submit(id, Sequence::new(request.clone(), self.prefix_caching));
+        let rules = MediaRules { takes_pictures: true, cross_pages: self.scheduler.groups[0].config.cross_pages };
+        self.scheduler.submit(id, Sequence::new(request.clone(), self.prefix_caching, rules));
         let answer = GenerateUpdate::default();
         self.clients.insert(id, Client { request, answer, first_token_step: None, cancelled: false });
         id
@@ -105,6 +132,7 @@ impl World {
             self.in_flight.extend(self.workers.iter_mut().enumerate().map(|(group, worker)| worker.run(&step, group)));
             self.sent.push(step);
         }
+        self.run_errands();
     }
 
     /// Returns one group's result of the oldest step, if there is one.
@@ -124,13 +152,15 @@ impl World {
 
     fn step(&mut self) -> bool {
         self.send();
-        (0..self.workers.len()).filter(|_| self.receive()).count() > 0
+        (0..self.workers.len()).filter(|_| self.receive()).count() + usize::from(self.carry()) > 0
     }
 
     fn assert_consistent(&self) {
-        for Scheduler { pool, running, free_slots, config, .. } in &self.scheduler.groups {
+        for Scheduler { pool, running, free_slots, free_cross_pages, config, .. } in &self.scheduler.groups {
             pool.assert_held(running.values().flat_map(|running| running.pages.iter().copied()));
             assert_eq!(running.len() + free_slots.len(), config.max_sequences as usize);
+            let held: usize = running.values().map(|running| running.cross_pages.len()).sum();
+            assert_eq!(held + free_cross_pages.len(), config.cross_pages as usize);
         }
     }
 
@@ -142,6 +172,8 @@ impl World {
         self.assert_consistent();
         let stats = self.scheduler.stats();
         assert_eq!((stats.running, stats.waiting, stats.pages_used), (0, 0, 0));
+        assert!(stats.media.bytes <= self.scheduler.groups[0].config.library.budget);
+        assert!(self.workers[0].stash.values().all(|&(_, is_encoded)| is_encoded), "pixels were left behind");
         for Client { request, answer, cancelled, .. } in self.clients.values() {
             let expected = GenerateUpdate { cached_tokens: answer.cached_tokens, ..expected(request) };
             if *cancelled {

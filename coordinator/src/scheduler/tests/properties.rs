@@ -6,10 +6,12 @@ use flotilla_proto::internal::{GenerateRequest, PAGE_TOKENS};
 use proptest::{
     collection::vec,
     prelude::*,
+    sample::select,
     test_runner::{Config as RunnerConfig, RngSeed, TestRunner},
 };
 
-use super::{Config, World, config, expected, prompt, request};
+use super::{Config, World, config, expected, picture, prompt, request};
+use crate::media::LibraryConfig;
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -19,7 +21,16 @@ enum Event {
     Cancel(prop::sample::Index),
     Send,
     Receive,
+    Carry,
     Steps(usize),
+}
+
+/// By default it has only KV pages, and takes no pictures.
+#[derive(Clone, Debug, Default)]
+struct Model {
+    saved_states: Option<u32>,
+    cross_pages: u32,
+    library: LibraryConfig,
 }
 
 fn runner(cases: u32) -> TestRunner {
@@ -33,9 +44,18 @@ prop_compose! {
         (max_tokens, min_tokens, stop_tokens) in (prop_oneof![0..3_u32, 0..60_u32, 60..150_u32], 0..4_u32, vec(0..100_u32, 0..3)),
         (logprobs, prompt_logprobs) in (prop::option::of(0..1_u32), prop::option::weighted(0.3, 0..1_u32)),
         (salt, resumed) in (prop::bool::weighted(0.2), prop::option::weighted(0.1, vec(0..50_u32, 1..20))),
+        (generation_prompt, choices) in (prop::option::weighted(0.4, 0..8_usize), 1..3_u32),
+        pictures in prop_oneof![Just(Vec::new()), vec((0..3_u8, select(vec![0, 7, 16]), select(vec![1, 12, 25])), 1..3)],
     ) -> GenerateRequest {
         let mut request = request([prompt(family, shared), tail].concat(), max_tokens);
         request.generated = resumed.unwrap_or_default();
+        request.conversation_tokens = generation_prompt.map_or(0, |tail| request.prompt.len().saturating_sub(tail) as u32);
+        request.choices = choices;
+        let mut end = 0;
+        for (content, gap, tokens) in pictures {
+            request.media.push(picture(content, end + gap..end + gap + tokens));
+            end += gap + tokens;
+        }
         request.cache_salt = vec![1; usize::from(salt)];
         let sampling = request.sampling.as_mut().unwrap();
         (sampling.seed, sampling.min_tokens, sampling.stop_tokens) = (u64::from(salt) << 40, min_tokens, stop_tokens);
@@ -53,33 +73,41 @@ fn any_event() -> impl Strategy<Value = Event> {
         2 => any::<prop::sample::Index>().prop_map(Event::Cancel),
         3 => Just(Event::Send),
         3 => Just(Event::Receive),
+        2 => Just(Event::Carry),
         3 => (1..25_usize).prop_map(Event::Steps),
     ]
 }
 
 /// Cuts a request down to the pool, so that many fill it exactly.
-fn fitted(mut request: GenerateRequest, pages: u32) -> GenerateRequest {
-    let context = pages as usize * PAGE_TOKENS;
+fn fitted(mut request: GenerateRequest, config: &Config) -> GenerateRequest {
+    let context = config.pages as usize * PAGE_TOKENS;
     request.prompt.truncate(context);
+    request
+        .media
+        .retain(|media| config.library.feature_row_bytes > 0 && media.ranges[0].end as usize <= request.prompt.len());
+    if config.cross_pages > 0 {
+        request.media.iter_mut().for_each(|media| media.rows = 8 * config.cross_pages);
+    }
     request.max_tokens = request.max_tokens.min((context - request.prompt.len()) as u32);
     request.generated.truncate(request.max_tokens as usize);
     request
 }
 
 fn play(world: &mut World, event: Event) {
-    let pages = world.scheduler.groups[0].config.pages;
+    let config = &world.scheduler.groups[0].config.clone();
     let pick = |index: prop::sample::Index| *world.clients.keys().nth(index.index(world.clients.len())).unwrap();
     match event {
-        Event::Arrive(request) => drop(world.submit(fitted(*request, pages))),
+        Event::Arrive(request) => drop(world.submit(fitted(*request, config))),
         Event::FollowUp(_) | Event::Cancel(_) if world.clients.is_empty() => {}
         Event::FollowUp(index) => {
             let earlier = world.clients[&pick(index)].request.clone();
             let prompt = [&earlier.prompt[..], &earlier.generated, &expected(&earlier).tokens, &[1, 2]].concat();
-            world.submit(fitted(GenerateRequest { prompt, generated: Vec::new(), ..earlier }, pages));
+            world.submit(fitted(GenerateRequest { prompt, generated: Vec::new(), ..earlier }, config));
         }
         Event::Cancel(index) => world.cancel(pick(index)),
         Event::Send => world.send(),
         Event::Receive => drop(world.receive()),
+        Event::Carry => drop(world.carry()),
         Event::Steps(count) => (0..count).for_each(|_| {
             world.step();
             world.assert_consistent();
@@ -88,16 +116,20 @@ fn play(world: &mut World, event: Event) {
     world.assert_consistent();
 }
 
-fn assert_every_request_ends_right(stages: impl Strategy<Value = usize>, groups: impl Strategy<Value = usize>) {
+fn assert_every_request_ends_right(
+    stages: impl Strategy<Value = usize>,
+    groups: impl Strategy<Value = usize>,
+    model: impl Strategy<Value = Model>,
+) {
     let budget = prop_oneof![1..4_usize, Just(16), 4..200_usize];
-    let worlds = ((stages, groups), 1..20_u32, 1..10_u32, budget, prop::bool::weighted(0.85), vec(any_event(), 1..60));
+    let worlds =
+        ((stages, groups, model), 1..20_u32, 1..10_u32, budget, prop::bool::weighted(0.85), vec(any_event(), 1..60));
     let (preemptions, cached_tokens) = (Cell::new(0), Cell::new(0));
     let outcome =
-        runner(400).run(&worlds, |((stages, groups), pages, max_sequences, budget, prefix_caching, events)| {
-            let mut world = World {
-                prefix_caching,
-                ..World::with_groups(Config { max_sequences, ..config(stages, pages, budget) }, groups)
-            };
+        runner(400).run(&worlds, |((stages, groups, model), pages, max_sequences, budget, prefix_caching, events)| {
+            let Model { saved_states, cross_pages, library } = model;
+            let config = Config { max_sequences, saved_states, cross_pages, library, ..config(stages, pages, budget) };
+            let mut world = World { prefix_caching, ..World::with_groups(config, groups) };
             events.into_iter().for_each(|event| play(&mut world, event));
             world.finish();
             let stats = world.scheduler.stats();
@@ -112,17 +144,35 @@ fn assert_every_request_ends_right(stages: impl Strategy<Value = usize>, groups:
 
 #[test]
 fn with_one_stage_every_request_ends_right_and_no_page_is_lost_or_shared_wrongly() {
-    assert_every_request_ends_right(Just(1), Just(1));
+    assert_every_request_ends_right(Just(1), Just(1), Just(Model::default()));
 }
 
 #[test]
 fn in_a_pipeline_every_request_ends_right_and_no_page_is_lost_or_shared_wrongly() {
-    assert_every_request_ends_right(2..5_usize, Just(1));
+    assert_every_request_ends_right(2..5_usize, Just(1), Just(Model::default()));
 }
 
 #[test]
 fn in_attention_groups_every_request_ends_right_and_no_page_is_lost_or_shared_wrongly() {
-    assert_every_request_ends_right(1..4_usize, 2..5_usize);
+    assert_every_request_ends_right(1..4_usize, 2..5_usize, Just(Model::default()));
+}
+
+#[test]
+fn in_a_hybrid_model_every_request_ends_right_and_no_state_is_restored_wrongly() {
+    let model =
+        select(vec![0, 1, 3, 8, 8, 30]).prop_map(|saved| Model { saved_states: Some(saved), ..Model::default() });
+    assert_every_request_ends_right(1..4_usize, select(vec![1, 1, 1, 1, 2]), model);
+}
+
+#[test]
+fn with_pictures_every_request_ends_right_and_finds_its_features_under_any_budget() {
+    let pools = select(vec![(None, 0), (None, 0), (Some(4), 0), (None, 4)]);
+    let model = (pools, select(vec![0, 5000, 1 << 20]), any::<bool>());
+    let model = model.prop_map(|((saved_states, cross_pages), budget, has_encoders)| {
+        let library = LibraryConfig { budget, feature_row_bytes: 100, has_encoders, first_id: 0 };
+        Model { saved_states, cross_pages, library }
+    });
+    assert_every_request_ends_right(1..4_usize, 1..3_usize, model);
 }
 
 #[test]

@@ -35,6 +35,7 @@ function replicaPicture(replica, workers) {
     replica.state === "serving" ? "div.replica" : "div.replica.resting",
     html("div.heading", html("h3", replica.id), badge(replica.state), replica.cordoned && badge("cordoned"), factLine(facts)),
     html("div.stages", stages.filter((ranks) => ranks.length).map((ranks) => stagePicture(replica, ranks, workers))),
+    replica.encoders.length > 0 && encoderList(replica, workers),
     expertSummary(replica),
     replica.error && html("p.error", replica.error),
   );
@@ -51,6 +52,12 @@ function stagePicture(replica, ranks, workers) {
     html("ul.workers", ranks.map((rank) => workerChip(rank.worker, workers.get(rank.worker), phaseBadge(rank)))),
   );
   return styled(picture, { layers: end - first, colour: `var(--stage-${stage % STAGE_COLOURS})` });
+}
+
+function encoderList({ encoders }, workers) {
+  const chip = ({ worker, state }) => workerChip(worker, workers.get(worker), state !== "serving" && badge(state));
+  const errors = encoders.map(({ error }) => error && html("p.error", error));
+  return html("div.encoders", html("div.range", "Encoders"), html("ul.workers", encoders.map(chip)), errors);
 }
 
 function phaseBadge({ phase, done_bytes: done, total_bytes: total }) {
