@@ -1,14 +1,17 @@
 //! `flotilla chat`: a conversation in the terminal, or over a pipe.
 
 use std::io::{self, BufRead, IsTerminal, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value, json};
 use tokio::sync::mpsc;
 
 use crate::client::{Client, ServerArgs, error_message};
+use crate::picture;
 
-const HELP: &str = "/clear starts over and /exit leaves. End a line with \\ to go on. Ctrl-C stops an answer.";
+const HELP: &str = "/image FILE attaches a picture, /clear starts over and /exit leaves. \
+                    End a line with \\ to go on. Ctrl-C stops an answer.";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -17,6 +20,9 @@ pub struct Args {
     /// Send this one message, print the answer and exit
     #[arg(long, short = 'q', env = "FLOTILLA_MESSAGE", alias = "quick", allow_hyphen_values = true)]
     message: Option<String>,
+    /// A picture for the first message, as a file or a URL; repeat it for several
+    #[arg(long, env = "FLOTILLA_IMAGE", value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// The system prompt
     #[arg(long, env = "FLOTILLA_SYSTEM", alias = "system-prompt", allow_hyphen_values = true)]
     system: Option<String>,
@@ -46,8 +52,10 @@ pub async fn run(args: Args) -> Result<()> {
         ("seed", json!(args.seed)),
     ];
     let options = options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.to_owned(), value));
+    let pictures = args.image.iter().map(|name| picture::part(name)).collect::<Result<_>>()?;
     let mut chat = Chat::new(Client::connect(args.server).await?, args.system, options.collect(), io::stdout());
     chat.hide_controls = io::stdout().is_terminal();
+    chat.pictures = pictures;
 
     let outcome = match args.message {
         Some(message) => chat.turn(&message, std::future::pending()).await,
@@ -62,6 +70,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 enum Entry {
     Message(String),
+    Picture(String),
     Clear,
 }
 
@@ -86,6 +95,9 @@ impl Input {
                 return Ok(match message.trim() {
                     "/exit" | "/quit" => None,
                     "/clear" => Some(Entry::Clear),
+                    line if let Some(name) = line.strip_prefix("/image ") => {
+                        Some(Entry::Picture(name.trim().to_owned()))
+                    }
                     _ => Some(Entry::Message(message)),
                 });
             }
@@ -100,6 +112,8 @@ struct Chat<W> {
     client: Client,
     options: Map<String, Value>,
     messages: Vec<Value>,
+    /// For the next message.
+    pictures: Vec<Value>,
     output: W,
     /// A model's text must not steer the terminal.
     hide_controls: bool,
@@ -108,7 +122,7 @@ struct Chat<W> {
 impl<W: Write> Chat<W> {
     fn new(client: Client, system: Option<String>, options: Map<String, Value>, output: W) -> Self {
         let messages = system.into_iter().map(|text| json!({"role": "system", "content": text})).collect();
-        Self { client, options, messages, output, hide_controls: false }
+        Self { client, options, messages, pictures: Vec::new(), output, hide_controls: false }
     }
 
     /// With a person at the keyboard, a failed turn does not end the conversation.
@@ -142,7 +156,11 @@ impl<W: Write> Chat<W> {
 
     async fn act(&mut self, entry: Entry, stop: impl Future<Output = ()>) -> Result<()> {
         match entry {
-            Entry::Clear => self.messages.retain(|message| message["role"] == "system"),
+            Entry::Clear => {
+                self.messages.retain(|message| message["role"] == "system");
+                self.pictures.clear();
+            }
+            Entry::Picture(name) => self.pictures.push(picture::typed_part(&name)?),
             Entry::Message(text) if text.trim().is_empty() => {}
             Entry::Message(text) => self.turn(&text, stop).await?,
         }
@@ -151,7 +169,11 @@ impl<W: Write> Chat<W> {
 
     /// An answer that `stop` cuts short stays in the conversation as far as it got. A failed turn leaves no trace.
     async fn turn(&mut self, text: &str, stop: impl Future<Output = ()>) -> Result<()> {
-        self.messages.push(json!({"role": "user", "content": text}));
+        let content = match self.pictures.is_empty() {
+            true => json!(text),
+            false => self.pictures.drain(..).chain([json!({"type": "text", "text": text})]).collect(),
+        };
+        self.messages.push(json!({"role": "user", "content": content}));
         let mut answer = String::new();
         let outcome = tokio::select! {
             outcome = self.stream_answer(&mut answer) => outcome,
@@ -173,7 +195,7 @@ impl<W: Write> Chat<W> {
         request["stream"] = json!(true);
 
         let mut events = self.client.stream("chat/completions", serde_json::to_vec(&request)?).await?;
-        let mut ending = None;
+        let (mut ending, mut has_thought) = (None, false);
         while let Some(event) = events.next().await? {
             let event: Value = serde_json::from_slice(event).context("the server sent an event that is not JSON")?;
             if !event["error"].is_null() {
@@ -181,7 +203,12 @@ impl<W: Write> Chat<W> {
             }
             let choice = &event["choices"][0];
             let text = choice["delta"]["content"].as_str().unwrap_or_default();
+            // Reasoning is shown, with an empty line after it, but is no part of the conversation.
+            let thought = ["reasoning_content", "reasoning"].iter().find_map(|name| choice["delta"][name].as_str());
+            has_thought |= thought.is_some_and(|thought| !thought.is_empty());
+            let gap = if has_thought && answer.is_empty() && !text.is_empty() { "\n\n" } else { "" };
             answer.push_str(text);
+            let text = [thought.unwrap_or_default(), gap, text].concat();
             let is_hidden = |letter: char| self.hide_controls && letter.is_control() && !"\n\t".contains(letter);
             self.output.write_all(text.replace(is_hidden, "").as_bytes())?;
             self.output.flush()?;
@@ -209,9 +236,13 @@ mod tests {
         let messages = request["messages"].as_array().unwrap();
         let piece = |text: String| json!({"choices": [{"delta": {"content": text}}]});
         let mut events = vec![piece("\u{1b}seen ".to_owned()), piece(messages.len().to_string())];
-        match messages.last().unwrap()["content"].as_str().unwrap() {
+        match messages.last().unwrap()["content"].as_str().unwrap_or_default() {
             "fail" => events.push(json!({"error": {"message": "a worker died"}})),
             "vanish" => {}
+            "think" => {
+                events.insert(0, json!({"choices": [{"delta": {"reasoning_content": "Hm", "reasoning": "Hm"}}]}));
+                events.push(json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}));
+            }
             _ => events.push(json!({"choices": [{"delta": {}, "finish_reason": "stop"}]})),
         }
         events
@@ -230,6 +261,28 @@ mod tests {
         assert_eq!(second["model"], "first");
         let contents: Vec<_> = second["messages"].as_array().unwrap().iter().map(|turn| &turn["content"]).collect();
         assert_eq!(contents, ["Be brief.", "one", "\u{1b}seen 2", "two\nlines"]);
+    }
+
+    #[tokio::test]
+    async fn a_picture_goes_with_the_next_message_only() {
+        let (client, requests) = mock::serve(count_messages).await;
+        let file = tempfile::NamedTempFile::with_suffix(" my photo").unwrap();
+        std::fs::write(file.path(), b"GIF89a").unwrap();
+        let typed = format!("/image '{}' \nlook\nand now", file.path().display());
+        Chat::new(client, None, Map::new(), Vec::new()).follow(Input::spawn(io::Cursor::new(typed))).await.unwrap();
+
+        let messages = &requests.lock().unwrap()[1]["messages"];
+        let picture = json!({"type": "image_url", "image_url": {"url": "data:image/gif;base64,R0lGODlh"}});
+        assert_eq!(messages[0]["content"], json!([picture, {"type": "text", "text": "look"}]));
+        assert_eq!(messages[2]["content"], "and now");
+    }
+
+    #[tokio::test]
+    async fn reasoning_is_shown_once_and_not_kept() {
+        let mut chat = Chat::new(mock::serve(count_messages).await.0, None, Map::new(), Vec::new());
+        chat.turn("think", std::future::pending()).await.unwrap();
+        assert_eq!(chat.messages[1]["content"], "\u{1b}seen 1");
+        assert!(chat.output.starts_with(b"Hm\n\n"), "{:?}", chat.output);
     }
 
     #[tokio::test]

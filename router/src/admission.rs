@@ -9,6 +9,7 @@ use crate::{
     catalog::Metadata,
     error::ApiResult,
     generation::{Generation, Identity},
+    media::{Parts, Planned, Target},
     pool::Pool,
     request::{Input, Request, ValidRequest},
     service::Service,
@@ -37,8 +38,18 @@ pub struct Prepared {
     pool: Arc<Pool>,
 }
 
+/// A request whose version has been chosen.
+struct Draft {
+    identity: Identity,
+    request: Request,
+    target: Target,
+    pool: Arc<Pool>,
+}
+
 enum Preparation {
     Done(Box<Prepared>),
+    /// Its pictures must be fetched and sized first.
+    Illustrated(Box<Draft>, Parts),
     /// The tokenizer of the model with this name is not here yet.
     Early(String),
 }
@@ -67,6 +78,9 @@ impl<T: Send + 'static> Arrival<T> {
             });
             match job.await? {
                 (Preparation::Done(prepared), extra) => return Ok((prepared, extra)),
+                (Preparation::Illustrated(draft, parts), extra) => {
+                    return Ok((self.illustrate(draft, parts).await?, extra));
+                }
                 (Preparation::Early(model), _) => {
                     while self.may_wait()
                         && matches!(self.service.entry(Some(&model))?.version().metadata, Metadata::Loading)
@@ -76,6 +90,15 @@ impl<T: Send + 'static> Arrival<T> {
                 }
             }
         }
+    }
+
+    /// Decoding comes last, so that a request which is refused for any other reason costs none.
+    async fn illustrate(&self, draft: Box<Draft>, parts: Parts) -> ApiResult<Box<Prepared>> {
+        let service = &self.service;
+        let (planned, _fetched) = service.darkroom.plan(parts, &draft.target, &service.waiting_room).await?;
+        let mut prepared = service.work_on(self.body.clone(), move |service| draft.finish(&planned, service)).await?;
+        prepared.request.identify_media().await?;
+        Ok(prepared)
     }
 
     /// Resolves once replicas have queued every choice, which during an outage may take the whole resume timeout.
@@ -119,17 +142,37 @@ impl<T: Send + 'static> Arrival<T> {
     }
 }
 
-fn prepare(service: &Service, account: &Account, request: Request, may_wait: bool) -> ApiResult<Preparation> {
+fn prepare(service: &Service, account: &Account, mut request: Request, may_wait: bool) -> ApiResult<Preparation> {
     let entry = service.entry(request.model.as_deref())?;
     let version = entry.version();
-    account.is_for(entry.name(), &version.pool.metrics, &request.input);
+    account.is_for(entry.name(), &version.pool.metrics, &request);
     if may_wait && matches!(version.metadata, Metadata::Loading) {
         return Ok(Preparation::Early(entry.name().to_owned()));
     }
-    let prefix = if matches!(request.input, Input::Chat(_)) { "chatcmpl" } else { "cmpl" };
-    Ok(Preparation::Done(Box::new(Prepared {
-        identity: Identity::new(prefix, account.id(), request.model.clone().unwrap_or_else(|| entry.name().to_owned())),
-        request: ValidRequest::new(request, version.model()?.clone(), version.context_length()?, &service.limits)?,
-        pool: version.pool.clone(),
-    })))
+    if let Input::Chat(chat) = &mut request.input {
+        chat.wishes.parsers = entry.parsers;
+    }
+    let prefix = match request.input {
+        _ if let Some(prefix) = request.options.id_prefix => prefix,
+        _ if request.options.embedding.is_some() => "embd",
+        Input::Chat(_) => "chatcmpl",
+        _ => "cmpl",
+    };
+    let identity =
+        Identity::new(prefix, account.id(), request.model.clone().unwrap_or_else(|| entry.name().to_owned()));
+    let target = version.target()?;
+    let parts = request.input.take_parts(&target, &service.limits.media)?;
+    let draft = Draft { identity, request, target, pool: version.pool.clone() };
+    Ok(match parts.is_empty() {
+        true => Preparation::Done(draft.finish(&[], service)?),
+        false => Preparation::Illustrated(Box::new(draft), parts),
+    })
+}
+
+impl Draft {
+    fn finish(self, planned: &[Arc<Planned>], service: &Service) -> ApiResult<Box<Prepared>> {
+        let Self { identity, request, target, pool } = self;
+        let request = ValidRequest::new(request, planned, target.model, target.context, &service.limits)?;
+        Ok(Box::new(Prepared { identity, request, pool }))
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::MediaLimits;
+
 /// The bounds on what clients may ask of a router.
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -22,6 +24,7 @@ pub struct Limits {
     pub resume_timeout: Duration,
     /// When a gRPC client is asked to connect again, so that new routers get a share of it. Its calls run to their end.
     pub grpc_max_connection_age: Duration,
+    pub media: MediaLimits,
 }
 
 impl Default for Limits {
@@ -36,6 +39,7 @@ impl Default for Limits {
             stalled_reader_timeout: Duration::from_secs(60),
             resume_timeout: Duration::from_secs(120),
             grpc_max_connection_age: Duration::from_secs(300),
+            media: MediaLimits::default(),
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::{
     catalog::{Catalog, Entry, ModelCard},
     error::{ApiResult, ErrorKind},
     http::Farewell,
+    media::Darkroom,
     metrics::RouterMetrics,
     request::{TokenizeRequest, Tokenized},
     text::{Detokenizer, SpecialTokens},
@@ -25,6 +26,7 @@ pub struct Service {
     pub metrics: RouterMetrics,
     pub waiting_room: Arc<WaitingRoom>,
     pub farewell: Arc<Farewell>,
+    pub darkroom: Arc<Darkroom>,
     small_jobs: Arc<Semaphore>,
     large_jobs: Arc<Semaphore>,
 }
@@ -33,11 +35,14 @@ impl Service {
     pub fn new(limits: Limits, metrics: &Metrics) -> Self {
         let cores = available_parallelism().map_or(1, NonZero::get);
         let catalog = watch::Sender::default();
+        let waiting_room = WaitingRoom::new(limits.max_waiting_bytes);
+        waiting_room.watch(metrics);
         Self {
             metrics: RouterMetrics::register(metrics, catalog.subscribe()),
             catalog,
-            waiting_room: WaitingRoom::new(limits.max_waiting_bytes),
+            waiting_room,
             farewell: Arc::default(),
+            darkroom: Darkroom::new(limits.media.clone()),
             // With a thread for each request of a burst, those that carry tokens and pulses would starve.
             small_jobs: Arc::new(Semaphore::new(2 * cores)),
             large_jobs: Arc::new(Semaphore::new(cores.div_ceil(2))),
@@ -61,18 +66,39 @@ impl Service {
         .await
     }
 
-    /// Blocks, as does [`Self::detokenize`]: call them in [`Self::work_on`].
-    pub fn tokenize(&self, request: TokenizeRequest) -> ApiResult<Tokenized> {
-        let entry = self.entry(request.model.as_deref())?;
-        let version = entry.version();
-        request.run(version.model()?, version.context_length()?)
+    /// `read` and `write` are the protocol's, and may block.
+    pub async fn tokenize<T: Send + 'static>(
+        self: &Arc<Self>,
+        body: Reservation,
+        read: impl FnOnce(&Self) -> ApiResult<TokenizeRequest> + Send + 'static,
+        write: fn(Tokenized) -> T,
+    ) -> ApiResult<T> {
+        let body = Arc::new(body);
+        let job = self.work_on(body.clone(), |service| {
+            let mut request = read(service)?;
+            let target = service.entry(request.model.as_deref())?.version().target()?;
+            Ok((request.take_parts(&target, &service.limits.media)?, request, target))
+        });
+        let (parts, request, target) = job.await?;
+        let (planned, _fetched) = self.darkroom.plan(parts, &target, &self.waiting_room).await?;
+        self.work_on(body, move |_| request.run(&planned, &target.model, target.context).map(write)).await
     }
 
+    /// Blocks: call it in [`Self::work_on`].
     pub fn detokenize(&self, model: Option<&str>, tokens: &[i64]) -> ApiResult<String> {
         let entry = self.entry(model)?;
         let model = entry.version().model()?;
-        let (tokenizer, tokens) = (model.tokenizer_for("tokens")?, model.check_tokens("tokens", tokens)?);
-        Ok(Detokenizer::from_start(SpecialTokens::Keep).decode(tokenizer, &tokens))
+        let (tokenizer, mut text, mut start) = (model.tokenizer_for("tokens")?, String::new(), 0);
+        let decode = |run: &[i64]| -> ApiResult<_> {
+            Ok(Detokenizer::from_start(SpecialTokens::Keep).decode(tokenizer, &model.check_tokens("tokens", run)?))
+        };
+        for (at, &id) in tokens.iter().enumerate() {
+            if let Some(id) = u32::try_from(id).ok().filter(|&id| model.is_picture_beyond_head(id)) {
+                text.extend([decode(&tokens[start..at])?, tokenizer.spelling(id).unwrap_or_default()]);
+                start = at + 1;
+            }
+        }
+        Ok(text + &decode(&tokens[start..])?)
     }
 
     pub fn models(&self) -> Vec<ModelCard> {

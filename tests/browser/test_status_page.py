@@ -1,15 +1,17 @@
 """The status page, in a real browser, over a real cluster."""
 
+import base64
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from typing import Literal
 
 import pytest
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
-from local_cluster import MARKUP, PATIENCE_SECONDS, LocalCluster, write_checkpoint
+from local_cluster import FIXTURES, MARKUP, PATIENCE_SECONDS, LocalCluster, write_checkpoint
 
 BRIEF = f"brief {MARKUP}"
 ENDLESS = "endless"
@@ -193,6 +195,47 @@ def test_it_shows_the_load_of_each_expert_rank(page: Page, url: str, cluster: Lo
     cluster.operate("model", "remove", "sparse")
     for name in ("e0", "e1"):
         cluster.kill(name)
+    expect(figure(page, "Workers")).to_have_text("5")
+
+
+def test_it_sends_pictures(page: Page, url: str, cluster: LocalCluster) -> None:
+    checkpoint = shutil.copytree(FIXTURES / "qwen2_vl", cluster.folder / "sighted")
+    (checkpoint / "generation_config.json").write_text('{"max_new_tokens": 6, "do_sample": false}')
+    cluster.start_worker("eye", "--pool", "sighted")
+    flags = "--served-model-name sighted --pool sighted --load-format dummy --wait"
+    cluster.operate("model", "add", str(checkpoint), *flags.split())
+    photo = (checkpoint / "images/exact.png").read_bytes()
+    page.goto(url)
+
+    def choose(name: str, content: bytes) -> None:
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Picture", exact=True).click()
+        chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": content})
+
+    choose("<b>photo.png", photo)
+    choose("unwanted.png", photo)
+    page.get_by_role("button", name="Remove unwanted.png").click()
+    with page.expect_request("**/chat/completions") as request:
+        say(page, "sighted", "What is it?")
+    expect(page.locator(".note")).to_contain_text("6 tokens")
+    sent = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(photo).decode()}"}}
+    [message] = (request.value.post_data_json or {})["messages"]
+    assert message["content"] == [sent, {"type": "text", "text": "What is it?"}]
+    expect(page.locator(".message.user").get_by_alt_text("<b>photo.png")).to_have_js_property("naturalWidth", 140)
+    expect(page.locator("#chat-pictures *, main b")).to_have_count(0)
+
+    paste = """(box, bytes) => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([new Uint8Array(bytes)], "cut.png", { type: "image/png" }));
+        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+    }"""
+    page.get_by_role("button", name="Clear").click()
+    page.get_by_label("Message").evaluate(paste, list(photo[:500]))
+    say(page, "sighted", "")
+    expect(page.locator(".note.error")).to_contain_text("damaged PNG")
+
+    cluster.operate("model", "remove", "sighted")
+    cluster.kill("eye")
     expect(figure(page, "Workers")).to_have_text("5")
 
 

@@ -94,8 +94,27 @@ impl Process {
 
     /// Its own memory, without the pages of mapped files, which the kernel drops and reads again as it likes.
     pub fn resident_bytes(self) -> u64 {
+        self.memory("RssAnon:")
+    }
+
+    /// The most that it has ever had in memory, mapped files included.
+    pub fn peak_bytes(self) -> u64 {
+        self.memory("VmHWM:")
+    }
+
+    /// From now on an allocation fails, and so ends the process, if it would take its data more than this further.
+    pub fn cap_growth(self, bytes: usize) {
+        let cap = self.memory("VmData:") + bytes as u64;
+        let limit = libc::rlimit { rlim_cur: cap, rlim_max: cap };
+        #[allow(unsafe_code)]
+        // SAFETY: one pointer is to a live `rlimit`, and the other may be null.
+        let failed = unsafe { libc::prlimit(self.id, libc::RLIMIT_DATA, &raw const limit, std::ptr::null_mut()) != 0 };
+        assert!(!failed, "{}", std::io::Error::last_os_error());
+    }
+
+    fn memory(self, figure: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id)).unwrap();
-        let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix(figure)?.strip_suffix("kB"));
         kibibytes.expect("the process has ended").trim().parse::<u64>().unwrap() * 1024
     }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -17,6 +18,28 @@ pub const GRANITE: &str = "granite-3.1-1b-a400m-instruct";
 /// `FLOTILLA_FIXTURES` lets a test binary run away from where it was built.
 pub(crate) fn fixtures() -> PathBuf {
     env::var_os("FLOTILLA_FIXTURES").map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"), Into::into)
+}
+
+/// `path` is within the fixtures.
+pub fn fixture_file(path: &str) -> Vec<u8> {
+    fs::read(fixtures().join(path)).unwrap_or_else(|error| panic!("{path}: {error}"))
+}
+
+/// The server goes by the bytes, whatever type is named.
+pub fn data_url(file: &[u8]) -> String {
+    format!("data:image/png;base64,{}", BASE64_STANDARD.encode(file))
+}
+
+/// Recorded messages name their pictures by paths within the fixture.
+fn attach_pictures(value: &mut Value, fixture: &str) {
+    match value {
+        Value::String(path) if path.starts_with("images/") => {
+            *path = data_url(&fixture_file(&format!("checkpoints/{fixture}/{path}")));
+        }
+        Value::Array(values) => values.iter_mut().for_each(|value| attach_pictures(value, fixture)),
+        Value::Object(fields) => fields.values_mut().for_each(|value| attach_pictures(value, fixture)),
+        _ => {}
+    }
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> T {
@@ -39,11 +62,15 @@ pub struct Case {
     pub name: String,
     pub messages: Option<Value>,
     pub prompt_text: Option<String>,
+    /// How its pictures were cut, if it has any.
+    pub media: Option<Value>,
     pub prompt_ids: Vec<u32>,
     pub prompt_logprobs: Vec<Option<f64>>,
     pub greedy: Vec<Step>,
     pub greedy_text: String,
     pub eos_index: Option<usize>,
+    /// The last token's final hidden state, of length 1. One case of each tiny fixture has it.
+    pub embedding: Option<Vec<f64>>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -66,9 +93,12 @@ impl Reference {
     /// The answers for a tiny fixture or a real model.
     pub fn of(name: &str) -> Self {
         let tiny = fixtures().join("checkpoints").join(name).join("expected.json");
-        let reference: Self =
+        let mut reference: Self =
             read_json(&if tiny.exists() { tiny } else { fixtures().join(format!("real/{name}.json")) });
         assert!(!reference.cases.is_empty());
+        for messages in reference.cases.iter_mut().filter_map(|case| case.messages.as_mut()) {
+            attach_pictures(messages, name);
+        }
         reference
     }
 
@@ -103,7 +133,7 @@ impl Reference {
     }
 
     pub fn has_experts(&self) -> bool {
-        self.self_check().get("routing_gaps").is_some()
+        ["routing_gaps", "has_experts"].iter().any(|key| self.self_check().get(key).is_some())
     }
 }
 

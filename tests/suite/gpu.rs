@@ -44,6 +44,12 @@ for_fixtures!([#[ignore = "needs a GPU"]] vision_whole_tower: check_layout(2, "-
 for_fixtures!([#[ignore = "needs a GPU"]] vision_encoders: check_layout(2, "--encoders 1"); qwen3_vl "qwen3_vl" mllama "mllama");
 for_fixtures!([#[ignore = "needs a GPU"]] vision_ep2: check_layout(2, "--ep 2"); llama4 "llama4");
 
+for_each_quantised_fixture!(#[ignore = "needs a GPU"] quantised_one_worker: check_quantised(1, ""));
+for_each_quantised_fixture!(#[ignore = "needs a GPU"] quantised_tp2: check_quantised(2, "--tp 2"));
+for_fixtures!([#[ignore = "needs a GPU"]] quantised_pp2: check_quantised(2, "--pp 2"); gguf_qwen2 "gguf_qwen2" gptq_v2 "gptq_v2");
+for_fixtures!([#[ignore = "needs a GPU"]] quantised_ep2: check_quantised(2, "--ep 2"); fp8_block "fp8_block" nvfp4 "nvfp4");
+for_fixtures!([#[ignore = "needs a GPU"]] quantised_float16: check_quantised(1, "--dtype float16"); awq "awq" gptq "gptq" fp8_block "fp8_block");
+
 /// Flags that put `ranks` workers on one device, small enough to share it with other tests.
 ///
 /// `FLOTILLA_TEST_DEVICE` names another card, or `cpu` to try out the tests themselves.
@@ -60,6 +66,10 @@ async fn check_layout(fixture: &str, ranks: usize, more: &str) {
     let server = Server::of(fixture, &flags(ranks, more)).await;
     assert_eq!(server.workers.len(), ranks);
     check_bf16_rule(&server, &Reference::of(fixture), more).await;
+}
+
+async fn check_quantised(fixture: &str, ranks: usize, more: &str) {
+    check_layout(fixture, ranks, &crate::quantisation::with_rounding(fixture, more)).await;
 }
 
 async fn check_chunked_and_cached(fixture: &str) {

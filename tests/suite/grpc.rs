@@ -8,11 +8,11 @@ use serde_json::json;
 use tonic::Code;
 use tonic::transport::Channel;
 
-async fn connect(server: &Server) -> InferenceClient<Channel> {
+pub async fn connect(server: &Server) -> InferenceClient<Channel> {
     InferenceClient::connect(format!("http://{}", server.grpc_address)).await.unwrap()
 }
 
-fn greedy(case: &Case) -> GenerationOptions {
+pub fn greedy(case: &Case) -> GenerationOptions {
     GenerationOptions {
         max_tokens: Some(case.greedy.len() as u32),
         temperature: Some(0.0),
@@ -41,13 +41,14 @@ fn messages(case: &Case) -> Vec<v1::Message> {
 }
 
 /// Joins the pieces of one choice, in the form that the HTTP tests check.
-fn joined(pieces: impl IntoIterator<Item = v1::Choice>) -> Choice {
+pub fn joined(pieces: impl IntoIterator<Item = v1::Choice>) -> Choice {
     let mut choice = Choice::default();
     for piece in pieces {
         choice.finish_reason = match piece.finish_reason() {
             FinishReason::Unspecified => String::new(),
             FinishReason::Stop => "stop".into(),
             FinishReason::Length => "length".into(),
+            FinishReason::ToolCalls => "tool_calls".into(),
         };
         choice.text += &piece.text;
         choice.ids.extend(piece.token_ids);

@@ -50,7 +50,7 @@ macro_rules! for_each_vision_fixture {
     ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
         for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
             qwen2_vl "qwen2_vl" qwen2_5_vl "qwen2_5_vl" qwen3_vl "qwen3_vl" qwen3_5 "qwen3_5" qwen3_5_moe "qwen3_5_moe"
-            dots_ocr "dots_ocr" dots_vlm "dots_vlm" mllama "mllama" llama4 "llama4");
+            qwen3_vl_moe "qwen3_vl_moe" dots_ocr "dots_ocr" dots_vlm "dots_vlm" mllama "mllama" llama4 "llama4");
     };
 }
 
@@ -59,6 +59,16 @@ macro_rules! for_each_vision_twin {
         for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
             qwen2_vl "qwen2_vl.published" qwen2_5_vl "qwen2_5_vl.published" qwen2_5_vl_prefixed "qwen2_5_vl.prefixed"
             qwen3_vl "qwen3_vl.published" qwen3_5_moe "qwen3_5_moe.published");
+    };
+}
+
+macro_rules! for_each_quantised_fixture {
+    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+        for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
+            fp8_block "fp8_block" fp8_tensor "fp8_tensor" compressed_fp8 "compressed_fp8"
+            compressed_int4 "compressed_int4" gptq "gptq" gptq_v2 "gptq_v2" awq "awq" nf4 "nf4" nf4_tower "nf4_tower"
+            nvfp4 "nvfp4" gguf_llama "gguf_llama" gguf_qwen2 "gguf_qwen2" gguf_qwen3_moe "gguf_qwen3_moe"
+            rounded_fp8 "rounded_fp8" rounded_int4 "rounded_int4");
     };
 }
 
@@ -78,6 +88,7 @@ mod grpc;
 mod limits;
 mod priority;
 mod recurrent;
+mod quantisation;
 mod routing;
 mod sampling;
 mod security;
@@ -87,4 +98,5 @@ mod telemetry;
 mod templates;
 mod text;
 mod tokenizers;
+mod tools;
 mod vision;

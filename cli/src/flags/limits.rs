@@ -5,7 +5,10 @@ use std::time::Duration;
 use flotilla_proto::internal::MAX_TOP_LOGPROBS;
 use flotilla_router::Limits;
 
-use super::values::{bytes, count, duration};
+use super::{
+    media::MediaFlags,
+    values::{bytes, count, duration},
+};
 
 /// serde_json parses no deeper than this.
 const DEEPEST_JSON: u32 = 127;
@@ -57,6 +60,9 @@ pub struct LimitFlags {
     #[arg(long, env = "FLOTILLA_GRPC_MAX_CONNECTION_AGE", value_name = "TIME", value_parser = duration)]
     #[arg(default_value = "5m")]
     grpc_max_connection_age: Duration,
+
+    #[command(flatten)]
+    media: MediaFlags,
 }
 
 impl LimitFlags {
@@ -71,6 +77,7 @@ impl LimitFlags {
             stalled_reader_timeout: self.stalled_reader_timeout,
             resume_timeout: self.resume_timeout,
             grpc_max_connection_age: self.grpc_max_connection_age,
+            media: self.media.limits(),
         }
     }
 }

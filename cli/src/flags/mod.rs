@@ -5,6 +5,7 @@ mod etcd;
 mod etcd_access;
 mod limits;
 mod listen;
+mod media;
 mod model;
 mod peers;
 mod placement;
@@ -65,6 +66,32 @@ mod tests {
     }
 
     #[test]
+    fn the_migration_guide_is_right_about_which_flags_exist() {
+        let guide = include_str!("../../../docs/migrating.md");
+        for (heading, columns, exists) in [("## Flags that are accepted", 3, true), ("## Flags to leave out", 1, false)]
+        {
+            let section = guide.split(heading).nth(1).and_then(|rest| rest.split("\n## ").next()).unwrap();
+            let cells = section.lines().flat_map(|row| row.split('|').skip(1).take(columns));
+            let flags: Vec<_> = cells.flat_map(|cell| cell.split('`')).filter(|code| code.starts_with("--")).collect();
+            assert!(flags.len() > 10);
+            for flag in flags {
+                let is_unknown = serve(&format!("m {flag}")).is_err_and(|error| error.contains("unexpected argument"));
+                assert_eq!(!is_unknown, exists, "{flag}");
+            }
+        }
+    }
+
+    #[test]
+    fn parsers_are_set_kept_and_handed_back() {
+        let given = |flags: &str| serve(flags).unwrap().model.given;
+        let set =
+            given("m --enable-auto-tool-choice --tool-call-parser Hermes --reasoning-parser deepseek-r1").request("m");
+        let updated = given("m --reasoning-parser auto").with_parsers(set.clone());
+        assert_eq!((updated.tool_call_parser.as_deref(), updated.reasoning_parser.as_deref()), (Some("hermes"), None));
+        assert!(set.reasoning_parser.is_some() && updated.runs_like(&set));
+    }
+
+    #[test]
     fn no_flags_give_the_default_options() {
         assert_eq!(serve("m").unwrap().model.given.request("m").options, ModelOptions::default());
     }
@@ -119,6 +146,8 @@ mod tests {
             ("--max-body-bytes", "3parsecs"),
             ("--stalled-reader-timeout", "0"),
             ("--served-model-name", ""),
+            ("--tool-call-parser", "xlam"),
+            ("--reasoning-parser", "hermes"),
             ("--port", "70000"),
         ] {
             let error = serve(&format!("m {flag}={value}")).err().unwrap();

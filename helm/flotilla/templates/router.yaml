@@ -5,6 +5,9 @@ FLOTILLA_SHUTDOWN_TIMEOUT: {{ toJson .Values.router.shutdownTimeoutSeconds }}
 {{- with .Values.router.shutdownDelaySeconds }}
 FLOTILLA_SHUTDOWN_DELAY: {{ toJson . }}
 {{- end }}
+{{- with .Values.router.allowedMediaDomains }}
+FLOTILLA_ALLOWED_MEDIA_DOMAINS: {{ join "," . | quote }}
+{{- end }}
 {{- if include "flotilla.apiKeysSecret" . }}
 FLOTILLA_API_KEYS_FILE: /etc/flotilla/api-keys
 {{- end }}

@@ -29,10 +29,16 @@ pub(super) struct Mark {
 pub struct Prefixes(pub(super) Vec<Mark>);
 
 impl Prefixes {
-    pub fn of(prompt: &[u32], cache_salt: &str) -> Self {
+    /// `media` has the hash of each picture, after the first position that depends on it.
+    pub fn of(prompt: &[u32], cache_salt: &str, media: &[(usize, &[u8])]) -> Self {
         let (mut marks, mut last) = (Vec::new(), Mark { tokens: 0, key: fingerprint(cache_salt) });
         while let Some(stride) = prompt[last.tokens..].get(..FIRST_STRIDE.max(last.tokens / STRIDE_DIVISOR)) {
-            last = Mark { tokens: last.tokens + stride.len(), key: fingerprint((last.key, stride)) };
+            let tokens = last.tokens + stride.len();
+            let begun = media.iter().filter(|(start, _)| (last.tokens..tokens).contains(start));
+            last = Mark {
+                tokens,
+                key: begun.fold(fingerprint((last.key, stride)), |key, media| fingerprint((key, media))),
+            };
             marks.push(last);
         }
         Self(marks)

@@ -10,7 +10,7 @@ fn text(seed: u32, tokens: u32) -> Vec<u32> {
 }
 
 fn prefixes(parts: &[&[u32]]) -> Prefixes {
-    Prefixes::of(&parts.concat(), "")
+    Prefixes::of(&parts.concat(), "", &[])
 }
 
 fn candidates(loads: &[usize]) -> Vec<Candidate> {
@@ -106,7 +106,7 @@ fn there_is_no_affinity_for_another_salt_an_emptied_cache_or_a_few_tokens() {
         assert_eq!(router.choose(&prefixes(&[&text(1, tokens)]), &candidates(&[0, 2])), Some(0));
         let mut field = candidates(&[2, 0]);
         field[0].cache ^= cache;
-        assert_eq!(router.choose(&Prefixes::of(&text(1, tokens), salt), &field), Some(expected));
+        assert_eq!(router.choose(&Prefixes::of(&text(1, tokens), salt, &[]), &field), Some(expected));
     }
 }
 
@@ -146,4 +146,12 @@ proptest! {
             prop_assert!(chosen.is_none_or(|index| loads[index] as f64 <= most));
         }
     }
+}
+
+#[test]
+fn a_prefix_matches_only_up_to_a_picture_that_differs() {
+    let with = |hash: &[u8]| Prefixes::of(&[7; 128], "", &[(70, hash)]);
+    let mut memory = super::prefix::Memory::new(100);
+    memory.record(&with(b"cat"), 1);
+    assert_eq!([b"cat", b"dog"].map(|hash| memory.matched(&with(hash), 1)), [128, 64]);
 }

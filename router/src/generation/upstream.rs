@@ -3,13 +3,17 @@
 use std::{error::Error, pin::Pin, sync::Arc};
 
 use flotilla_cluster::trace::{KeyValue, Span, SpanKind, count};
-use flotilla_proto::internal::{GenerateRequest, GenerateUpdate, Sampling};
+use flotilla_proto::internal::{Form, GenerateRequest, GenerateUpdate, Sampling};
 use futures::{Stream, stream};
 use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::{Code, Status, Streaming};
 
-use super::{Delta, choice::Choice};
+use super::{
+    Delta,
+    choice::Choice,
+    supplies::{Failure, Supplies},
+};
 use crate::{
     account::Account,
     error::{ApiError, ApiResult, ErrorKind},
@@ -50,6 +54,7 @@ struct Call {
     updates: Streaming<GenerateUpdate>,
     abandoned: Pin<Box<WaitForCancellationFutureOwned>>,
     seat: Seat,
+    supplies: Supplies,
 }
 
 /// Why a call ended before its answer did.
@@ -104,6 +109,9 @@ impl Upstream {
         loop {
             match self.call.next_update().await {
                 Ok(update) => {
+                    for &want in &update.wanted {
+                        self.call.supplies.start(want, &self.sequence.request, self.sequence.index, &self.call.seat);
+                    }
                     if let Some(delta) = self.sequence.choice.absorb(update) {
                         self.call.seat.caught_up();
                         self.sequence.note_tokens(delta.tokens.len());
@@ -117,8 +125,8 @@ impl Upstream {
     }
 
     async fn resume(self: Box<Self>, interruption: Interruption) -> ApiResult<Box<Self>> {
-        let Self { mut sequence, call: Call { updates, seat, .. } } = *self;
-        drop(updates);
+        let Self { mut sequence, call: Call { updates, seat, supplies, .. } } = *self;
+        drop((updates, supplies));
         sequence.leave(seat, interruption)?;
         sequence.choice.rewind();
         let call = sequence.place(Instant::now()).await?;
@@ -135,12 +143,15 @@ impl Sequence {
         let (request, mut full) = (self.request.clone(), Vec::new());
         let prompt = request.prompt_of(self.index);
         let known_tokens = prompt.tokens.len() + self.choice.generated().len();
+        let has_media = prompt.media.iter().any(|media| media.description.form() == Form::Pixels);
         let kind = if self.was_accepted { Kind::Resume(known_tokens) } else { Kind::New };
         loop {
             self.begin_span();
             let context = prompt.tokens.len() + prompt.max_tokens as usize;
-            let seat =
-                self.pool.seat(&Demand { prefixes: &prompt.prefixes, context, kind, full: &full }, since).await?;
+            let seat = self
+                .pool
+                .seat(&Demand { prefixes: &prompt.prefixes, context, kind, has_media, full: &full }, since)
+                .await?;
             self.span.describe(|| [KeyValue::new("flotilla.replica", seat.replica.id.clone())]);
             let (message, connection) = (self.message(&seat)?, &seat.replica.connection);
             let (mut client, mut abandoned) = (connection.client(), Box::pin(connection.abandoned()));
@@ -148,7 +159,7 @@ impl Sequence {
                 biased;
                 () = &mut abandoned => Interruption::Lost(SILENT.into()),
                 response = client.generate(message) => match response {
-                    Ok(response) => return Ok(Call { updates: response.into_inner(), abandoned, seat }),
+                    Ok(response) => return Ok(Call { updates: response.into_inner(), abandoned, seat, supplies: Supplies::default() }),
                     Err(status) => status.into(),
                 },
             };
@@ -234,6 +245,11 @@ impl Sequence {
             resumed: self.was_accepted,
             strikes: self.strikes,
             traceparent: self.span.traceparent(),
+            media: prompt.media.iter().map(|media| media.description.clone()).collect(),
+            conversation_tokens: prompt.conversation_tokens,
+            choices: request.n,
+            grammar: request.grammar.clone(),
+            priority: request.priority,
         })
     }
 }
@@ -244,6 +260,10 @@ impl Call {
             biased;
             update = self.updates.message() => update?,
             () = &mut self.abandoned => return Err(Interruption::Lost(SILENT.into())),
+            failure = self.supplies.failure() => return Err(match failure {
+                Failure::Content(error) => Interruption::Fatal(error),
+                Failure::Delivery(status) => status.into(),
+            }),
         };
         self.seat.replica.connection.note_message();
         update.ok_or_else(|| Interruption::Lost("the replica went away before the answer ended".into()))
@@ -260,6 +280,7 @@ impl From<Status> for Interruption {
         match status.code() {
             Code::InvalidArgument => Self::Fatal(ErrorKind::Invalid.because(cause)),
             Code::Internal => Self::Fatal(ErrorKind::Internal.because(format!("generation failed: {cause}"))),
+            Code::NotFound => Self::Fatal(ErrorKind::Unavailable.because(cause)),
             Code::ResourceExhausted => Self::Full(ErrorKind::Overloaded.because(cause)),
             Code::Aborted => Self::Struck(cause.into()),
             _ => Self::Lost(cause.into()),

@@ -19,8 +19,9 @@ use self::throughput::Throughput;
 use crate::service::Service;
 
 /// Nothing inline, nothing from elsewhere, and no way for a script to turn a string into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
 /// What `flotilla status` tells an operator, and a client has no use for.
 const WITHHELD: [(&str, &str); 3] = [("coordinators", "address"), ("workers", "address"), ("models", "source")];
 
@@ -34,8 +35,8 @@ macro_rules! files {
 pub fn files() -> Router {
     let files = files! {
         "text/javascript; charset=utf-8":
-            "api.js", "chart.js", "chat.js", "dom.js", "experts.js", "key.js", "main.js", "models.js", "summary.js",
-            "workers.js";
+            "api.js", "chart.js", "chat.js", "dom.js", "experts.js", "key.js", "main.js", "models.js", "pictures.js",
+            "summary.js", "workers.js";
         "text/css; charset=utf-8": "base.css", "chat.css", "cluster.css";
         "image/svg+xml": "icon.svg";
     };

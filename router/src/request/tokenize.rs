@@ -1,9 +1,13 @@
 //! Tokenising for its own sake.
 
+use std::sync::Arc;
+
 use super::Chat;
 use crate::{
+    MediaLimits,
     catalog::Model,
     error::{ApiError, ApiResult, ErrorKind},
+    media::{Parts, Planned, Target},
     text::{EncodeError, Overflow},
 };
 
@@ -39,18 +43,32 @@ impl TokenizeInput {
 }
 
 impl TokenizeRequest {
-    pub fn run(self, model: &Model, context: u32) -> ApiResult<Tokenized> {
+    pub fn take_parts(&mut self, target: &Target, limits: &MediaLimits) -> ApiResult<Parts> {
+        match &mut self.input {
+            TokenizeInput::Text(_) => Ok(Parts::default()),
+            TokenizeInput::Chat(chat) => Parts::of_chat(chat, target, limits),
+        }
+    }
+
+    pub fn run(self, planned: &[Arc<Planned>], model: &Model, context: u32) -> ApiResult<Tokenized> {
         let (field, text, add_by_default) = match self.input {
             TokenizeInput::Text(text) => ("prompt", text, true),
             TokenizeInput::Chat(chat) => ("messages", chat.render(model)?, false),
         };
         let (tokenizer, limit) = (model.tokenizer_for(field)?, MAX_TOKENS.max(context as usize));
-        let encoded =
-            tokenizer.encode(&text, self.add_special_tokens.unwrap_or(add_by_default), Overflow::Refuse(limit));
-        let tokens = encoded.map_err(|error| match error {
-            EncodeError::TooLong { .. } => ApiError::field(field, format!("has more than {limit} tokens. Split it")),
-            EncodeError::Failed(_) => ErrorKind::Invalid.because(error.to_string()).at(field),
-        })?;
+        let add_special_tokens = self.add_special_tokens.unwrap_or(add_by_default);
+        let encode = |text: &str| {
+            tokenizer.encode(text, add_special_tokens, Overflow::Refuse(limit)).map_err(|error| match error {
+                EncodeError::TooLong { .. } => {
+                    ApiError::field(field, format!("has more than {limit} tokens. Split it"))
+                }
+                EncodeError::Failed(_) => ErrorKind::Invalid.because(error.to_string()).at(field),
+            })
+        };
+        let tokens = match model.sight.as_ref().ok().filter(|_| field == "messages") {
+            Some(sight) => sight.markup.encode(&text, planned, None, field, encode)?.0,
+            None => encode(&text)?,
+        };
         let spell = |&id: &u32| tokenizer.spelling(id).unwrap_or_default();
         let token_strs = self.return_token_strs.then(|| tokens.iter().map(spell).collect());
         Ok(Tokenized { tokens, token_strs, max_model_len: context })

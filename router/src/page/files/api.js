@@ -26,7 +26,8 @@ export async function fetchStatus() {
 
 /** Yields the chunks of a streamed chat completion. */
 export async function* streamChat(model, messages, signal) {
-  const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
+  const options = { stream: true, stream_options: { include_usage: true }, separate_reasoning: false };
+  const body = JSON.stringify({ model, messages, ...options });
   const headers = { "Content-Type": "application/json" };
   const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });
   for await (const line of lines(response.body)) {

@@ -2,6 +2,7 @@
 
 import { streamChat } from "./api.js";
 import { byId, counted, html, number, show } from "./dom.js";
+import { hasPictures, preview, takePictures } from "./pictures.js";
 
 const [picker, log, form, input, send] = ["model", "log", "form", "input", "send"].map((part) => byId(`chat-${part}`));
 /** How near the end, in pixels, a reader must be for the log to follow the answer. */
@@ -19,14 +20,18 @@ export function offerModels({ models }) {
   send.disabled = !models.length && !answering;
 }
 
-async function converse(question) {
+async function converse(question, attachments) {
   const conversation = messages;
   const asked = { role: "user", content: question };
   const [answer, note] = [new Text(), html("p.note.muted", "Waiting for the first token")];
-  log.append(bubble("user", question), bubble("assistant", answer), note);
+  const shown = bubble("user", question);
+  log.append(shown, bubble("assistant", answer), note);
   log.scrollTop = log.scrollHeight;
   setAnswering(new AbortController());
   try {
+    const pictures = await Promise.all(attachments);
+    if (pictures.length) asked.content = partsOf(pictures, question);
+    shown.prepend(...pictures.map(preview).map(followedOnceLoaded));
     await write(answer, note, streamChat(picker.value, [...conversation, asked], answering.signal));
   } catch (error) {
     const wasStopped = error.name === "AbortError";
@@ -36,6 +41,16 @@ async function converse(question) {
   // Templates expect the turns to alternate, so a question that got nothing is forgotten.
   if (answer.data) conversation.push(asked, { role: "assistant", content: answer.data });
   else answer.parentNode.remove();
+}
+
+function partsOf(pictures, text) {
+  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
+}
+
+/** A picture has no height until then. */
+function followedOnceLoaded(picture) {
+  return Object.assign(picture, { onload: () => (log.scrollTop = log.scrollHeight) });
 }
 
 async function write(answer, note, chunks) {
@@ -93,9 +108,9 @@ form.onsubmit = (event) => {
   event.preventDefault();
   if (answering) return answering.abort();
   const question = input.value.trim();
-  if (!question || !picker.value) return;
+  if (!(question || hasPictures()) || !picker.value) return;
   input.value = "";
-  converse(question);
+  converse(question, takePictures());
 };
 
 input.onkeydown = (event) => {
@@ -108,5 +123,6 @@ input.onkeydown = (event) => {
 byId("chat-clear").onclick = () => {
   answering?.abort();
   messages = [];
+  takePictures();
   log.replaceChildren();
 };
