@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::{
-    AttentionShape, Batch, CacheScales, DeltaShape, DeltaWeights, Exchange, Expansion, ExpertCounts, ExpertShape,
-    ExpertWeights, HeldExpert, LatentShape, Result, RopeShape, Sampled, Slot, StateId, StoredBlock, WeightBlock,
-    WideNorm,
+    AdapterShape, AdapterSlot, AttentionShape, Batch, CacheScales, DeltaShape, DeltaWeights, Exchange, Expansion,
+    ExpertCounts, ExpertShape, ExpertWeights, HeldExpert, LatentShape, LowRank, Result, RopeShape, Sampled, Slot,
+    StateId, StoredBlock, WeightBlock, WideNorm,
 };
 
 /// The sizes that a back end reserves for, so that no step allocates on the device.
@@ -36,6 +36,8 @@ pub struct Linear<B: Backend> {
     pub weight: B::Matrix,
     pub bias: Option<B::Vector>,
     pub scale: f32,
+    /// Only [`Backend::project`], [`Backend::project_gated`] and [`Backend::project_residual`] apply them.
+    pub adapters: Option<B::Adapters>,
 }
 
 pub struct Norm<B: Backend> {
@@ -123,6 +125,8 @@ pub struct ExchangeTime {
 pub trait Backend: Sized + 'static {
     type Matrix;
     type Vector;
+    /// One projection's low-rank updates, for every slot.
+    type Adapters;
     /// One row for each token.
     type Activations;
     /// A normalised hidden state. Only a projection can read it, so a back end may leave part of the norm to that.
@@ -164,6 +168,15 @@ pub trait Backend: Sized + 'static {
     fn exact_vector(&mut self, values: &[f32]) -> Result<Self::Vector> {
         self.vector(values)
     }
+    /// A slot changes nothing until it is filled. Call it before any step.
+    fn adapters(&mut self, shape: AdapterShape) -> Result<Self::Adapters>;
+    /// Replaces a slot's updates, one for each part. Between steps, it takes effect after those that have been finished.
+    fn load_adapter(
+        &mut self,
+        adapters: &mut Self::Adapters,
+        slot: AdapterSlot,
+        updates: &[Option<LowRank<'_>>],
+    ) -> Result<()>;
     fn activations(&mut self, width: usize) -> Result<Self::Activations>;
     fn normed(&mut self, width: usize) -> Result<Self::Normed>;
     fn logits(&mut self, width: usize) -> Result<Self::Logits>;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::AdapterSlot;
+
 /// Tokens in one KV page.
 pub const PAGE_TOKENS: usize = 16;
 
@@ -28,6 +30,8 @@ pub struct Batch<'a> {
     /// may be no span at all.
     pub graph_size: Option<usize>,
     pub drafting: Drafting,
+    /// Whether the spans' adapters apply. A graph holds only for the value that it was recorded with.
+    pub adapted: bool,
 }
 
 /// The most draft tokens that follow a sequence's last certain one.
@@ -54,6 +58,7 @@ pub struct Span<'a> {
     pub state: StateId,
     pub rope: RopePositions<'a>,
     pub cross: Cross<'a>,
+    pub adapter: Option<AdapterSlot>,
 }
 
 /// Where a span's tokens lie on rope's three axes.
@@ -110,7 +115,15 @@ pub enum Input<'a> {
 impl<'a> Span<'a> {
     /// Of text alone, in a model without recurrent state.
     pub fn new(input: Input<'a>, position: usize, pages: &'a [PageId]) -> Self {
-        Self { input, position, pages, state: StateId(0), rope: RopePositions::Shifted(0), cross: Cross::default() }
+        Self {
+            input,
+            position,
+            pages,
+            state: StateId(0),
+            rope: RopePositions::Shifted(0),
+            cross: Cross::default(),
+            adapter: None,
+        }
     }
 
     pub fn tokens(&self) -> usize {

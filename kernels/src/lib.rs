@@ -1,5 +1,6 @@
 //! The operations that models are made of, on the CPU and on CUDA. This crate knows no model.
 
+mod adapters;
 mod attention;
 mod backend;
 mod bandwidth;
@@ -15,6 +16,7 @@ mod packed;
 mod sheets;
 mod weights;
 
+pub use adapters::{AdapterShape, AdapterSlot, LowRank};
 pub use attention::{
     AttentionShape, CacheFormat, CacheScales, Expansion, LatentShape, Reach, RopeShape, Sharpening, SparseBlocks,
     WideNorm,

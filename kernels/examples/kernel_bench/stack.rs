@@ -49,7 +49,7 @@ pub fn random_block(seed: u64, (rows, columns): (usize, usize)) -> WeightBlock<'
 }
 
 pub fn random(backend: &mut Cuda, seed: u64, size: (usize, usize)) -> Result<Linear<Cuda>> {
-    Ok(Linear { weight: backend.matrix(size.1, &[random_block(seed, size)])?, bias: None, scale: 1.0 })
+    Ok(Linear { weight: backend.matrix(size.1, &[random_block(seed, size)])?, bias: None, scale: 1.0, adapters: None })
 }
 
 pub fn wait(backend: &mut Cuda) -> Result<()> {
@@ -81,7 +81,7 @@ impl Stack {
         let random = |backend: &mut Cuda, seed, size: (usize, usize)| {
             let block = random_block(seed, size);
             let weight = backend.matrix(size.1, &[packed.map_or(block, |to| block.quantised(to))])?;
-            Result::Ok(Linear { weight, bias: None, scale: 1.0 })
+            Result::Ok(Linear { weight, bias: None, scale: 1.0, adapters: None })
         };
         let Sizes { query_heads, kv_heads, head_size, .. } = *sizes;
         let attention = backend.attention(AttentionShape::plain(query_heads, kv_heads, head_size))?;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::CpuOptions;
+use super::adapters::Adapters;
 use super::attend::{Readers, attend};
 use super::attention::{self, Attention, KvPool, wrong_kind};
 use super::buffer::Rows;
@@ -24,10 +25,10 @@ use super::simd::InstructionSet;
 use super::step::{SpanRows, Step};
 use super::team::Team;
 use crate::{
-    AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Error, Exchange, ExchangeTime,
-    Expansion, ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear,
-    Memory, Norm, Overlay, Residual, Result, RopeShape, RowOrder, Sampled, Slot, StateId, StepTicket, Update,
-    WeightBlock, WideNorm,
+    AdapterShape, AdapterSlot, AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Error,
+    Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect,
+    LatentInputs, LatentShape, Linear, LowRank, Memory, Norm, Overlay, Residual, Result, RopeShape, RowOrder, Sampled,
+    Slot, StateId, StepTicket, Update, WeightBlock, WideNorm,
 };
 
 pub struct CpuBackend {
@@ -64,6 +65,7 @@ impl CpuBackend {
 
     fn multiply(&mut self, input: &Rows, linear: &Linear<Self>, out: &mut Rows) {
         Product::linear(input, self.step.rows(), linear).write(&mut self.team, self.instructions, out);
+        linear.adapters.iter().for_each(|adapters| adapters.add(&self.step.spans, input, linear.scale, out));
     }
 
     /// Adds what `compute` writes to the hidden state.
@@ -109,6 +111,7 @@ fn timed<T>(total: &mut Duration, exchange: impl FnOnce() -> T) -> T {
 impl Backend for CpuBackend {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
+    type Adapters = Adapters;
     type Activations = Rows;
     type Normed = Rows;
     type Logits = Rows;
@@ -143,6 +146,19 @@ impl Backend for CpuBackend {
 
     fn exact_vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {
         self.vector(values)
+    }
+
+    fn adapters(&mut self, shape: AdapterShape) -> Result<Adapters> {
+        Ok(Adapters::new(shape))
+    }
+
+    fn load_adapter(
+        &mut self,
+        adapters: &mut Adapters,
+        slot: AdapterSlot,
+        updates: &[Option<LowRank<'_>>],
+    ) -> Result<()> {
+        adapters.load(slot, updates)
     }
 
     fn activations(&mut self, width: usize) -> Result<Rows> {

@@ -1,6 +1,7 @@
 //! The CPU back end. It computes in float32 as each operation is called, and is the reference for the others.
 
 mod activation;
+mod adapters;
 mod attend;
 mod attention;
 mod backend;

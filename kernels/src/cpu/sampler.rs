@@ -250,7 +250,12 @@ mod tests {
     }
 
     fn choose(sampler: &Sampler, draw: Draw, logits: &[f32]) -> u32 {
-        sampler.choose(&Request { method: Method::Draw(draw), slot: Some(Slot(0)), logprobs: None, tentative: None }, logits).token
+        sampler
+            .choose(
+                &Request { method: Method::Draw(draw), slot: Some(Slot(0)), logprobs: None, tentative: None },
+                logits,
+            )
+            .token
     }
 
     /// Requires each count to lie within 4.5 standard deviations of its expectation.
@@ -347,7 +352,8 @@ mod tests {
     fn logprobs_cover_the_whole_head_unmodified() {
         let method = Method::Draw(Draw { vocabulary_size: 3, biases: vec![(0, 9.0)], ..greedy() });
         let logits = [0.1, 0.2, 0.2, 0.5f32].map(|p| p.ln() + 3.0);
-        let sampled = Sampler::new(0).choose(&Request { method, slot: None, logprobs: Some(3), tentative: None }, &logits);
+        let sampled =
+            Sampler::new(0).choose(&Request { method, slot: None, logprobs: Some(3), tentative: None }, &logits);
         let (tokens, logprobs): (Vec<u32>, Vec<f32>) = sampled.top.into_iter().unzip();
         assert_eq!((sampled.token, tokens), (0, vec![3, 1, 2]));
         assert_close(&logprobs, &[0.5, 0.2, 0.2].map(f32::ln), 1e-6);

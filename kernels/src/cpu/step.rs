@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::sampler::{Request, Sampler};
 use crate::{
-    Batch, Capacity, Cross, Drafting, Error, Input, PAGE_TOKENS, PageId, Result, RopePositions, Sampled, Sight, StateId,
+    AdapterSlot, Batch, Capacity, Cross, Drafting, Error, Input, PAGE_TOKENS, PageId, Result, RopePositions, Sampled,
+    Sight, StateId,
 };
 
 #[derive(Default)]
@@ -25,6 +26,7 @@ pub struct SpanRows {
     /// Exactly those that hold the sequence up to the span's end.
     pub pages: Vec<PageId>,
     pub state: StateId,
+    pub adapter: Option<AdapterSlot>,
     /// Each token's positions on rope's axes.
     pub places: Vec<[u32; 3]>,
     cross_pages: Vec<PageId>,
@@ -62,6 +64,7 @@ impl Step {
                 position: span.position,
                 pages: pages.into(),
                 state: span.state,
+                adapter: span.adapter.filter(|_| batch.adapted),
                 places: (0..span.tokens()).map(|index| span.rope.of(span.position, index)).collect(),
                 cross_pages: span.cross.pages.into(),
                 sights: span.cross.sights.into(),

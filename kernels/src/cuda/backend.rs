@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::adapters::{AdapterKernels, Adapters, Started};
 use super::attention::{self, HeadAttention, KvPool, Operands};
 use super::delta::{Delta, StatePool};
 use super::device::{Device, Event, Graph};
@@ -25,10 +26,10 @@ use super::upload::Uploader;
 use super::{libraries, residual, streamed};
 use crate::cpu::Interrupt;
 use crate::{
-    AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Dtype, Exchange, ExchangeTime,
-    Expansion, ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect, LatentInputs, LatentShape, Linear,
-    MAX_DRAFTS, Memory, Norm, Overlay, Reach, Residual, Result, RopeShape, RowOrder, Sampled, Slot, StateId,
-    StepTicket, StoredBlock, Update, WeightBlock, WideNorm,
+    AdapterShape, AdapterSlot, AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Dtype,
+    Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect,
+    LatentInputs, LatentShape, Linear, LowRank, MAX_DRAFTS, Memory, Norm, Overlay, Reach, Residual, Result, RopeShape,
+    RowOrder, Sampled, Slot, StateId, StepTicket, StoredBlock, Update, WeightBlock, WideNorm,
 };
 
 const LARGEST_GRAPH: usize = 512;
@@ -40,6 +41,8 @@ pub struct CudaBackend {
     pub(super) hopper: bool,
     pub(super) products: Products,
     pub(super) rearranger: Rearranger,
+    /// Made with the first room for adapters.
+    adapter_kernels: Option<AdapterKernels>,
     sampler: Sampler,
     staging: Staging,
     pub(super) uploader: Uploader,
@@ -52,6 +55,17 @@ pub struct CudaBackend {
 pub enum Attention {
     Heads(Box<HeadAttention>),
     Latent(Box<LatentAttention>),
+}
+
+/// None where the step or the projection has no adapters.
+fn start_updates<'a>(
+    kernels: &'a Option<AdapterKernels>,
+    staged: &Staged,
+    linear: &Linear<CudaBackend>,
+    product: Product<'_>,
+) -> Result<Option<Started<'a>>> {
+    let needed = kernels.as_ref().zip(staged.adapter_tiles).zip(linear.adapters.as_ref());
+    needed.map(|((kernels, tiles), adapters)| kernels.start(tiles, adapters, product)).transpose()
 }
 
 impl Attention {
@@ -81,6 +95,7 @@ impl CudaBackend {
             uploader: Uploader::new(&device),
             last_chosen: DeviceBuffer::zeroed(&device, capacity.sequences * size_of::<u32>())?,
             planner,
+            adapter_kernels: None,
             staged: Staged::default(),
             groups: Groups::new(&device),
             device,
@@ -103,6 +118,10 @@ impl CudaBackend {
     #[doc(hidden)]
     pub fn packed_plan(&self, matrix: &Matrix, tokens: usize) -> Option<PackedPlan> {
         self.products.packed.plan(&self.products.tuning.packed, matrix.parts()?, tokens, matrix.width)
+    }
+
+    fn grow_staging(&mut self) -> Result<()> {
+        self.staging.reserve(&self.device, self.planner.bytes(&self.capacity) + Sampler::metadata_bytes(&self.capacity))
     }
 
     fn busy_items(&mut self, blocks_an_item: usize) -> usize {
@@ -128,6 +147,7 @@ impl CudaBackend {
 impl Backend for CudaBackend {
     type Matrix = Matrix;
     type Vector = Tensor;
+    type Adapters = Adapters;
     type Activations = Tensor;
     type Normed = Normed;
     type Logits = Tensor;
@@ -179,6 +199,22 @@ impl Backend for CudaBackend {
         vector.write(values).map(|()| vector)
     }
 
+    fn adapters(&mut self, shape: AdapterShape) -> Result<Adapters> {
+        self.planner.adapter_slots = self.planner.adapter_slots.max(shape.slots);
+        self.grow_staging()?;
+        let kernels = self.adapter_kernels.take().map_or_else(|| AdapterKernels::new(&self.device), Ok)?;
+        self.adapter_kernels.insert(kernels).make_room(&self.device, shape, self.capacity.tokens)
+    }
+
+    fn load_adapter(
+        &mut self,
+        adapters: &mut Adapters,
+        slot: AdapterSlot,
+        updates: &[Option<LowRank<'_>>],
+    ) -> Result<()> {
+        adapters.load(slot, updates)
+    }
+
     fn activations(&mut self, width: usize) -> Result<Tensor> {
         self.tensor(self.capacity.tokens, width)
     }
@@ -199,8 +235,7 @@ impl Backend for CudaBackend {
     fn attention(&mut self, shape: AttentionShape) -> Result<Attention> {
         if shape.reach == Reach::Cross {
             self.planner.expect_cross_attention();
-            let metadata_bytes = self.planner.bytes(&self.capacity) + Sampler::metadata_bytes(&self.capacity);
-            self.staging.reserve(&self.device, metadata_bytes)?;
+            self.grow_staging()?;
         }
         let busy_items = self.busy_items(attention::blocks_an_item(&shape, 1));
         HeadAttention::new(&self.device, shape, self.hopper, self.planner.drafts, busy_items)
@@ -339,7 +374,10 @@ impl Backend for CudaBackend {
     }
 
     fn project(&mut self, input: &Normed, linear: &Linear<Self>, out: &mut Tensor) -> Result<()> {
-        self.products.plain(Product::of_normed(self.staged.rows, input, linear), out)
+        let product = Product::of_normed(self.staged.rows, input, linear);
+        let updates = start_updates(&self.adapter_kernels, &self.staged, linear, product)?;
+        self.products.plain(product, out)?;
+        updates.map_or(Ok(()), |updates| updates.add_to(out))
     }
 
     fn project_gated(
@@ -350,14 +388,21 @@ impl Backend for CudaBackend {
         scratch: &mut Tensor,
         out: &mut Tensor,
     ) -> Result<()> {
-        self.products.gated(Product::of_normed(self.staged.rows, input, linear), gate, scratch, out)
+        let product = Product::of_normed(self.staged.rows, input, linear);
+        match start_updates(&self.adapter_kernels, &self.staged, linear, product)? {
+            Some(updates) => self.products.plain(product, scratch).and_then(|()| updates.gate(gate, scratch, out)),
+            None => self.products.gated(product, gate, scratch, out),
+        }
     }
 
     fn project_residual(&mut self, input: &Tensor, linear: &Linear<Self>, residual: Residual<'_, Self>) -> Result<()> {
         let product = Product::new(self.staged.rows, input, linear);
+        let updates = start_updates(&self.adapter_kernels, &self.staged, linear, product)?;
+        let add_updates = |out: &Tensor| updates.map_or(Ok(()), |updates| updates.add_to(out));
         residual::add(&mut self.products, product.tokens, residual, |products, target| match target.update {
-            Update::Add => products.residual(product, target.out, target.next),
-            Update::Replace => products.plain(product, target.out),
+            // The updates go first, so that the product can still do the next norm.
+            Update::Add => add_updates(target.out).and_then(|()| products.residual(product, target.out, target.next)),
+            Update::Replace => products.plain(product, target.out).and_then(|()| add_updates(target.out)),
         })
     }
 

@@ -32,6 +32,10 @@ pub fn sheets(dtype: Dtype) -> Program {
     program(source!("sheets.cu"), dtype, &[])
 }
 
+pub fn adapters(dtype: Dtype) -> Program {
+    program(source!("adapters.cu"), dtype, &[])
+}
+
 pub fn sample() -> Program {
     program(source!("sample.cu"), Dtype::Bf16, &[])
 }
@@ -261,7 +265,7 @@ pub fn compile_catalog(capability: u32) -> Result<usize> {
     let mut programs = vec![sample(), stopwatch()];
     programs.extend(super::packed::catalog(hopper));
     for dtype in [Dtype::Bf16, Dtype::F16] {
-        programs.extend([rowwise(dtype), norm(dtype), sheets(dtype)]);
+        programs.extend([rowwise(dtype), norm(dtype), sheets(dtype), adapters(dtype)]);
         programs.extend(STREAM_TILES.into_iter().filter(|_| hopper).map(|tile| streamed_product(dtype, tile)));
         programs.extend([false, true].into_iter().filter(|_| hopper).map(|paired| tiled_gate(dtype, paired)));
         programs.extend(expert_tilings(hopper).into_iter().map(|tiling| expert_product(dtype, tiling, hopper).program));

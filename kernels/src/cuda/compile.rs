@@ -18,16 +18,20 @@ pub struct Source {
 
 macro_rules! source {
     ($name:literal) => {
-        &$crate::cuda::compile::Source { name: $name, text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/cuda/kernels/", $name)) }
+        &$crate::cuda::compile::Source {
+            name: $name,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/cuda/kernels/", $name)),
+        }
     };
 }
 pub(super) use source;
 
-const HEADERS: [&Source; 11] = [
+const HEADERS: [&Source; 12] = [
     source!("attention.cuh"),
     source!("common.cuh"),
     source!("delta.cuh"),
     source!("experts.cuh"),
+    source!("gate.cuh"),
     source!("hopper.cuh"),
     source!("noise.cuh"),
     source!("packed.cuh"),

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod abort;
+mod adapters;
 mod attention;
 mod attention_work;
 mod backend;

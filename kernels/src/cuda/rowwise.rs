@@ -21,6 +21,19 @@ pub struct RandomRows {
     pub index_stride: usize,
 }
 
+/// `Gate` in `gate.cuh`.
+#[repr(C)]
+pub struct GateArgument(u32, f32);
+
+impl From<Gate> for GateArgument {
+    fn from(gate: Gate) -> Self {
+        match gate {
+            Gate::Silu => Self(0, 0.0),
+            Gate::ClampedGelu { limit } => Self(1, limit),
+        }
+    }
+}
+
 /// One block a row. A few rows get a thread for each vector, to finish soon; many get fewer, to fill the card.
 pub fn row_launch(rows: usize, stride: usize) -> Launch {
     let vectors_a_thread = if rows > 512 { 4 } else { 1 };
@@ -56,16 +69,12 @@ impl Rowwise {
 
     pub fn gate(&self, gate_and_up: &Tensor, gate: Gate, rows: usize, out: &Tensor) -> Result<()> {
         #[repr(C)]
-        struct Arguments([Address; 2], [u32; 4], f32);
-        let (clamped_gelu, limit) = match gate {
-            Gate::Silu => (0, 0.0),
-            Gate::ClampedGelu { limit } => (1, limit),
-        };
+        struct Arguments([Address; 2], [u32; 3], GateArgument);
         assert!(gate_and_up.width == 2 * out.width && rows <= out.rows.min(gate_and_up.rows));
         let arguments = Arguments(
             [gate_and_up.address(), out.address()],
-            [out.width, gate_and_up.stride, out.stride, clamped_gelu].map(|size| size as u32),
-            limit,
+            [out.width, gate_and_up.stride, out.stride].map(|size| size as u32),
+            gate.into(),
         );
         // SAFETY: the layout is `GateArguments`, and the sizes were checked above.
         unsafe { self.0.launch(c"gate", Launch::new([rows, out.width.div_ceil(8 * 256), 1], 256), &arguments) }

@@ -1,5 +1,6 @@
 //! Turns a batch into the arrays that kernels read.
 
+use super::adapters::Tile;
 use super::attention::StagedWork;
 use super::attention_work::{AttentionWork, CrossWork, DecodeItem, Division, PromptTile};
 use super::delta::{DeltaWork, StagedDelta};
@@ -26,6 +27,8 @@ pub struct Staged {
     pub cross: StagedWork,
     pub fed: Address,
     pub delta: StagedDelta,
+    /// With their number, if adapters apply.
+    pub adapter_tiles: Option<(Address, usize)>,
 }
 
 /// Works out only what the model's kinds of layer need.
@@ -34,6 +37,7 @@ pub struct StepPlanner {
     /// Set by the first attention shape, since all layers share one division of the batch.
     pub busy_items: Option<usize>,
     pub drafts: usize,
+    pub adapter_slots: usize,
     attention: AttentionWork,
     delta: Option<DeltaWork>,
 }
@@ -63,6 +67,7 @@ impl StepPlanner {
             + division(0)
             + self.attention.cross.as_ref().map_or(0, |_| division(CROSS_PAGES))
             + DeltaWork::bytes(capacity)
+            + Tile::most(capacity.tokens, self.adapter_slots) * size_of::<Tile>()
             + SLACK_BYTES
     }
 
@@ -108,6 +113,10 @@ impl StepPlanner {
         }
         if let Some(delta) = &mut self.delta {
             staged.delta = delta.stage(batch, decoded_tokens, writer)?;
+        }
+        if batch.adapted {
+            let tiles = Tile::sort(batch, tokens.len(), self.adapter_slots);
+            staged.adapter_tiles = Some((writer.array(&tiles)?, tiles.len()));
         }
         let pages = writer.array(&self.attention.pages)?;
         (staged.attention.pages, staged.latent.pages, staged.cross.pages) = (pages, pages, pages);

@@ -76,11 +76,15 @@ impl Tensor {
 
     /// Fills the first rows from dense values.
     pub(super) fn write(&self, values: &[f32]) -> Result<()> {
+        self.write_from(0, values)
+    }
+
+    pub(super) fn write_from(&self, first_row: usize, values: &[f32]) -> Result<()> {
         let mut bytes = vec![0; values.len() / self.width * self.row_bytes()];
         for (row, values) in bytes.chunks_exact_mut(self.row_bytes()).zip(values.chunks_exact(self.width)) {
             narrow_into(self.dtype, values.iter().copied(), row);
         }
-        self.buffer.write(0, &bytes)
+        self.buffer.write(first_row * self.row_bytes(), &bytes)
     }
 
     pub(super) fn read(&self, rows: usize) -> Result<Vec<f32>> {

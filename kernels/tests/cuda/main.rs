@@ -1,6 +1,7 @@
 //! Each CUDA kernel against the CPU's operation, on random inputs at awkward sizes. They need a GPU, so they are
 //! ignored unless asked for: `scripts/test-gpu`.
 
+mod adapters;
 mod attention;
 mod cross;
 mod delta;

@@ -93,7 +93,7 @@ fn stacks_of_several_formats_match_the_cpu() {
         backend.write_activations(&mut input, &random(3, 5 * 200, 1.0)).unwrap();
         backend.begin(&prompt(5)).unwrap();
         let residual = Residual { hidden: &mut hidden, group: None, post_norm: None, next: None };
-        backend.project_residual(&input, &Linear { weight, bias: None, scale: 1.0 }, residual).unwrap();
+        backend.project_residual(&input, &Linear { weight, bias: None, scale: 1.0, adapters: None }, residual).unwrap();
         vec![("odd parts".into(), 30, backend.read_activations(&hidden, 5).unwrap())]
     }
     let actual = project_odd(&mut cuda(Dtype::Bf16, CAPACITY, true));
@@ -123,7 +123,8 @@ fn project_exact_inputs<B: Inspect>(
     [rows, columns]: [usize; 2],
     batches: &[usize],
 ) -> Results {
-    let linear = Linear { weight: stacked(backend, &[scheme], 1, [rows, columns]), bias: None, scale: 0.75 };
+    let linear =
+        Linear { weight: stacked(backend, &[scheme], 1, [rows, columns]), bias: None, scale: 0.75, adapters: None };
     let identity = Norm { kind: NormKind::Identity, ..norm(backend, 2, columns) };
     let [mut input, mut out, mut gated] = [columns, rows, rows / 2].map(|width| backend.activations(width).unwrap());
     let (mut normed, mut logits) = (backend.normed(columns).unwrap(), backend.logits(rows).unwrap());

@@ -66,7 +66,7 @@ pub fn linear<B: Backend>(backend: &mut B, seed: u64, [rows, columns]: [usize; 2
 
 pub fn linear_of<B: Backend>(weight: B::Matrix, backend: &mut B, seed: u64, rows: usize, biased: bool) -> Linear<B> {
     let bias = biased.then(|| backend.vector(&random(seed + 100, rows, 1.0)).unwrap());
-    Linear { weight, bias, scale: if biased { 0.75 } else { 1.0 } }
+    Linear { weight, bias, scale: if biased { 0.75 } else { 1.0 }, adapters: None }
 }
 
 pub fn norm<B: Backend>(backend: &mut B, seed: u64, width: usize) -> Norm<B> {

@@ -49,6 +49,7 @@ impl Recorder {
 impl Backend for Recorder {
     type Matrix = ();
     type Vector = ();
+    type Adapters = ();
     type Activations = ();
     type Normed = ();
     type Logits = ();
@@ -78,6 +79,8 @@ impl Backend for Recorder {
     fn copy_rows(&mut self, _: &(), _: RowOrder, _: Option<&Norm<Self>>, _: &mut (), _: usize) -> Result<()> {
         self.note("copy_rows")
     }
+    fn adapters(&mut self, _: AdapterShape) -> Result<()> { Ok(()) }
+    fn load_adapter(&mut self, _: &mut (), _: AdapterSlot, _: &[Option<LowRank<'_>>]) -> Result<()> { Ok(()) }
     fn vector(&mut self, _: &[f32]) -> Result<()> { Ok(()) }
     fn activations(&mut self, _: usize) -> Result<()> { Ok(()) }
     fn normed(&mut self, _: usize) -> Result<()> { Ok(()) }

@@ -99,7 +99,7 @@ fn run(
     let weight = matrix(cpu, ROUTER_SEED, EXPERTS + usize::from(routing.shared_gate), HIDDEN);
     let mut router = cpu.router(&experts, weight, Some(&bias())).unwrap();
     cpu.place_experts(&mut router, &held).unwrap();
-    let shared = Linear { weight: matrix(cpu, SHARED_SEED, HIDDEN, HIDDEN), bias: None, scale: 0.5 };
+    let shared = Linear { weight: matrix(cpu, SHARED_SEED, HIDDEN, HIDDEN), bias: None, scale: 0.5, adapters: None };
 
     let [mut input, mut hidden] = [HIDDEN; 2].map(|width| cpu.activations(width).unwrap());
     cpu.write_activations(&mut input, tokens).unwrap();

@@ -57,7 +57,7 @@ fn rows_are_mixed_placed_and_reshaped() {
 fn more_rows_than_a_step_has_are_normalised_projected_and_added() {
     let (mut cpu, values, bias) = (backend(), random(1, 300 * 13), random(2, 21));
     let norm = norm(NormKind::Centred, 3, 13);
-    let linear = Linear { weight: matrix(&mut cpu, 4, 21, 13), bias: Some(bias.clone()), scale: 0.5 };
+    let linear = Linear { weight: matrix(&mut cpu, 4, 21, 13), bias: Some(bias.clone()), scale: 0.5, adapters: None };
     let from = sheet_of(&mut cpu, &values, 13);
     let [mut normed, mut out, mut small] = [(300, 21), (300, 21), (300, 16)].map(|it| cpu.sheet(it.0, it.1).unwrap());
     cpu.normalise_sheet(&from, &norm, &mut normed).unwrap();

@@ -1,5 +1,6 @@
 // Operations on [rows, width] buffers whose row stride is a multiple of 8, with zeros in the padding.
 // One block a row; all are bound by memory bandwidth.
+#include "gate.cuh"
 #include "noise.cuh"
 
 struct EmbedArguments {
@@ -26,15 +27,8 @@ struct GateArguments {
   const element* gate_and_up;
   element* out;
   u32 width, in_stride, out_stride;
-  u32 clamped_gelu;
-  float limit;
+  Gate gate;
 };
-
-DEVICE float gated(const GateArguments& a, float gate, float up) {
-  if (!a.clamped_gelu) return silu(gate) * up;
-  gate = fminf(gate, a.limit);
-  return gate * sigmoid(1.702f * gate) * (fminf(fmaxf(up, -a.limit), a.limit) + 1.0f);
-}
 
 // blockIdx.y picks a run of 8 * blockDim.x columns.
 extern "C" __global__ void gate(const GateArguments a) {
@@ -47,10 +41,10 @@ extern "C" __global__ void gate(const GateArguments a) {
   if (a.width % 8 == 0) {
     const auto gate = Packed<8>::load(from), up = Packed<8>::load(from + a.width);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) y[j] = gated(a, gate[j], up[j]);
+    for (int j = 0; j < 8; ++j) y[j] = a.gate.join(gate[j], up[j]);
   } else {
 #pragma unroll
-    for (int j = 0; j < 8; ++j) y[j] = column + j < a.width ? gated(a, widen(from[j]), widen(from[a.width + j])) : 0.0f;
+    for (int j = 0; j < 8; ++j) y[j] = column + j < a.width ? a.gate.join(widen(from[j]), widen(from[a.width + j])) : 0.0f;
   }
   Packed<8>::store(a.out + u64(blockIdx.x) * a.out_stride + column, y);
 }
