@@ -5,6 +5,8 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
+use flotilla_cluster::monitoring::{Metrics, Rows};
+
 use crate::error::{ApiResult, ErrorKind};
 
 pub struct WaitingRoom {
@@ -21,6 +23,15 @@ pub struct Reservation {
 impl WaitingRoom {
     pub fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self { used: AtomicUsize::new(0), capacity })
+    }
+
+    pub fn watch(self: &Arc<Self>, metrics: &Metrics) {
+        let (room, help) = (self.clone(), "Bytes of requests that have no token yet");
+        metrics.collect(move |scrape| {
+            scrape.gauge(&Rows::single(room.used.load(Relaxed)), "flotilla_router_waiting_bytes", help, |&used| {
+                used as f64
+            })
+        });
     }
 
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> ApiResult<Reservation> {
