@@ -42,7 +42,7 @@ struct Usage {
 
 /// Fails if any request does, or is answered with another number of tokens than it asked for.
 pub async fn run(client: &Client, workload: &Workload, vocabulary: u32) -> Result<Run> {
-    let prepare = |&lengths| (client.clone(), lengths, body(&client.model, lengths, workload.temperature, vocabulary));
+    let prepare = |&lengths| (client.clone(), lengths, body(&client.model, lengths, workload, vocabulary));
     let prepared: Vec<_> = workload.requests.iter().map(prepare).collect();
 
     let start = Instant::now();
@@ -61,15 +61,15 @@ pub async fn run(client: &Client, workload: &Workload, vocabulary: u32) -> Resul
 }
 
 /// Fresh ids each time keep the prefix cache out of the figures.
-fn body(model: &str, lengths: Lengths, temperature: f64, vocabulary: u32) -> Vec<u8> {
+fn body(model: &str, lengths: Lengths, workload: &Workload, vocabulary: u32) -> Vec<u8> {
     let mut random = rand::rng();
     let prompt: Vec<u32> = (0..lengths.prompt).map(|_| random.random_range(0..vocabulary)).collect();
-    let body = json!({
+    let mut body = json!({
         "model": model,
         "prompt": prompt,
         "max_tokens": lengths.output,
         "ignore_eos": true,
-        "temperature": temperature,
+        "temperature": workload.temperature,
         // Spelled out, or the checkpoint's own defaults would change the work.
         "top_p": 1.0,
         "top_k": -1,
@@ -77,6 +77,7 @@ fn body(model: &str, lengths: Lengths, temperature: f64, vocabulary: u32) -> Vec
         "stream": true,
         "stream_options": {"include_usage": true},
     });
+    workload.extra_body.iter().for_each(|(field, value)| body[field] = value.clone());
     body.to_string().into_bytes()
 }
 
@@ -117,7 +118,8 @@ mod tests {
 
     fn workload() -> Workload {
         let requests = vec![Lengths { prompt: 20, output: 3 }, Lengths { prompt: 20, output: 5 }];
-        Workload { name: "test".to_owned(), temperature: 1.0, requests }
+        let extra_body = [("top_k".to_owned(), json!(50))].into_iter().collect();
+        Workload { name: "test".to_owned(), temperature: 1.0, requests, extra_body }
     }
 
     fn answer(request: &Value, most_tokens: usize) -> Vec<Value> {
@@ -140,6 +142,7 @@ mod tests {
         }
         let requests = requests.lock().unwrap();
         assert!(requests.iter().all(|request| request["ignore_eos"] == true && request["temperature"] == 1.0));
+        assert!(requests.iter().all(|request| request["top_k"] == 50));
         let prompt = |request: &Value| serde_json::from_value::<Vec<u32>>(request["prompt"].clone()).unwrap();
         let prompts: std::collections::HashSet<_> = requests.iter().map(prompt).collect();
         assert_eq!(prompts.len(), 4);

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
+use serde_json::{Map, Value};
 
 use self::report::Summary;
 use self::workload::Workload;
@@ -34,13 +35,17 @@ pub struct Args {
     /// Prompts are random token ids below this
     #[arg(long, env = "FLOTILLA_VOCAB_SIZE", default_value_t = 500, value_parser = value_parser!(u32).range(2..))]
     vocab_size: u32,
+    /// A JSON object of fields to add to every request, such as {"top_p": 0.9}
+    #[arg(long, env = "FLOTILLA_EXTRA_BODY", value_name = "JSON", default_value = "{}")]
+    extra_body: Map<String, Value>,
     /// Print JSON in place of the table
     #[arg(long, env = "FLOTILLA_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let workloads = workload::select(workload::load(args.workloads.as_deref())?, &args.workload)?;
+    let mut workloads = workload::select(workload::load(args.workloads.as_deref())?, &args.workload)?;
+    workloads.iter_mut().for_each(|workload| workload.extra_body.clone_from(&args.extra_body));
     let client = Client::connect(args.server).await?;
     let mut summaries = Vec::new();
     let mut outcome = Ok(());

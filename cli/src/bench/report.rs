@@ -131,7 +131,7 @@ mod tests {
 
     fn summary(output: usize, runs: &[&[u64]]) -> Summary {
         let workload =
-            Workload { name: "w".to_owned(), temperature: 0.0, requests: vec![Lengths { prompt: 9, output }] };
+            Workload { name: "w".to_owned(), requests: vec![Lengths { prompt: 9, output }], ..Workload::default() };
         let run = |times: &&[u64]| {
             let arrivals: Vec<_> = times.iter().copied().map(Duration::from_millis).collect();
             Run {

@@ -10,11 +10,13 @@ const BUILT_IN: &str = include_str!("../../../bench/workloads.json");
 const MAX_TOKENS: f64 = (1 << 24) as f64;
 
 /// Requests that are all sent at once.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Workload {
     pub name: String,
     pub temperature: f64,
     pub requests: Vec<Lengths>,
+    /// Fields that are added to each request, or replace its own.
+    pub extra_body: Map<String, Value>,
 }
 
 /// In tokens.
@@ -47,7 +49,12 @@ impl Workload {
         };
         let lengths = |&(prompt, output)| Ok(Lengths { prompt: count(prompt)?, output: count(output)? });
         let requests = entry.requests.iter().map(lengths).collect::<Result<_>>()?;
-        Ok(Self { name: name.to_owned(), temperature: entry.temperature.unwrap_or(0.0), requests })
+        Ok(Self {
+            name: name.to_owned(),
+            temperature: entry.temperature.unwrap_or(0.0),
+            requests,
+            extra_body: Map::new(),
+        })
     }
 }
 
