@@ -51,6 +51,11 @@ pub(crate) struct Document {
 }
 
 impl Document {
+    /// Of settings that the file holds in another form.
+    pub fn new(path: &Path, object: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), object }
+    }
+
     pub fn read(path: &Path) -> Result<Option<Self>> {
         read_text(path)?.map(|text| Self::parse(path, &text)).transpose()
     }

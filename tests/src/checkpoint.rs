@@ -30,7 +30,10 @@ impl Checkpoint {
                 checkpoint.write(&name, fs::read(source.join(&name)).unwrap());
             }
         }
-        weights::materialise(&source, checkpoint.path());
+        // A GGUF file is stored as it is.
+        if source.join(weights::RECIPE).exists() {
+            weights::materialise(&source, checkpoint.path());
+        }
         checkpoint
     }
 

@@ -196,9 +196,11 @@ impl Demand {
                 Some(bytes) => bytes / width.state_bytes().max(1),
                 None => slots / 2,
             };
+        let weights = width.weights.on(hardware);
         Costs {
             width,
-            weights: width.weights.on(hardware),
+            weights,
+            running: (&width.running, &weights.running),
             kv_per_layer: kv_per_layer.max(1),
             most_states,
             working_bytes,

@@ -30,7 +30,7 @@ pub(super) struct Width {
     pub is_uneven: bool,
     pub drawbacks: Drawbacks,
     /// Before each layer and after the last.
-    running: Vec<Sums>,
+    pub running: Vec<Sums>,
     pub weights: OnEach<WeightBytes>,
     /// What the first stage's tower works in on a GPU.
     pub working_bytes: u64,
@@ -60,7 +60,7 @@ impl<T> OnEach<T> {
 #[derive(Clone, Debug)]
 pub(super) struct WeightBytes {
     /// Before each layer and after the last.
-    running: Vec<u64>,
+    pub running: Vec<u64>,
     spare_slots: u64,
     embedding: u64,
     head: u64,
@@ -70,7 +70,7 @@ pub(super) struct WeightBytes {
 
 /// Over some layers.
 #[derive(Clone, Copy, Debug, Default)]
-struct Sums {
+pub(super) struct Sums {
     with_experts: usize,
     /// The rows of KV that they keep for one token.
     kv_rows: u64,
@@ -108,6 +108,8 @@ pub(super) struct Drawbacks {
 pub(super) struct Costs<'a> {
     pub width: &'a Width,
     pub weights: &'a WeightBytes,
+    /// The `running` of those two, which planning reads in its innermost loop.
+    pub running: (&'a [Sums], &'a [u64]),
     pub kv_per_layer: u64,
     /// Those of running sequences, and saved ones.
     pub most_states: u64,
@@ -272,7 +274,7 @@ impl Costs<'_> {
     }
 
     pub fn layers(&self) -> usize {
-        self.width.running.len() - 1
+        self.running.0.len() - 1
     }
 
     /// With the vision tower.
@@ -289,10 +291,10 @@ impl Costs<'_> {
 
     /// The weights of these layers, with spare slots if they have experts, and their pools for this many tokens.
     pub fn layers_with(&self, layers: Range<usize>, tokens: u64) -> u64 {
-        let (before, after) = (self.width.running[layers.start], self.width.running[layers.end]);
+        let (before, after) = (&self.running.0[layers.start], &self.running.0[layers.end]);
         let spare = if after.with_experts > before.with_experts { self.weights.spare_slots } else { 0 };
         let pools = self.pools(after.kv_rows - before.kv_rows, after.state_bytes - before.state_bytes, tokens);
-        let weights = self.weights.running[layers.end] - self.weights.running[layers.start];
+        let weights = self.running.1[layers.end] - self.running.1[layers.start];
         weights.saturating_add(spare).saturating_add(pools)
     }
 
@@ -306,7 +308,7 @@ impl Costs<'_> {
 
     /// The most tokens for which the pools of these layers fit `bytes`.
     pub fn tokens_within(&self, layers: &Range<usize>, bytes: u64) -> u64 {
-        let (before, after) = (self.width.running[layers.start], self.width.running[layers.end]);
+        let (before, after) = (&self.running.0[layers.start], &self.running.0[layers.end]);
         let (kv_rows, state_bytes) = (after.kv_rows - before.kv_rows, after.state_bytes - before.state_bytes);
         let most = bytes.checked_div(kv_rows * self.kv_per_layer).unwrap_or(u32::MAX.into());
         if state_bytes == 0 {
@@ -319,14 +321,14 @@ impl Costs<'_> {
     /// The same for an average layer, without the spare slots.
     pub fn mean_layer_with(&self, tokens: u64) -> u64 {
         let layers = self.layers();
-        let Sums { kv_rows, state_bytes, .. } = self.width.running[layers];
+        let Sums { kv_rows, state_bytes, .. } = self.running.0[layers];
         let pools = self.pools(kv_rows, state_bytes, tokens) / layers as u64;
-        (self.weights.running[layers] / layers as u64).saturating_add(pools).max(1)
+        (self.running.1[layers] / layers as u64).saturating_add(pools).max(1)
     }
 
     /// The boundary between layers that has nearest to `count` average layers' weights before it.
     pub fn boundary(&self, count: u64) -> usize {
-        let running = &self.weights.running;
+        let running = self.running.1;
         let wanted = (running[self.layers()] / self.layers() as u64).saturating_mul(count);
         let after = running.partition_point(|&bytes| bytes < wanted).clamp(1, self.layers());
         after - usize::from(wanted.abs_diff(running[after - 1]) < wanted.abs_diff(running[after]))

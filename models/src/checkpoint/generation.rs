@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::Checkpoint;
+use super::{Checkpoint, gguf};
 use crate::Result;
 use crate::json::{Document, Fields, as_integer};
 
@@ -27,8 +27,9 @@ impl Checkpoint {
     /// the config's, the generation config's and the tokenizer's.
     pub fn eos_token_ids(&self, token_to_id: impl Fn(&str) -> Option<u32>) -> Result<Vec<u32>> {
         let mut ids = BTreeSet::new();
-        let (config, generation) = (self.config()?, Document::read_or_empty(&self.folder.join(GENERATION_CONFIG))?);
-        for fields in [config.fields(), generation.fields()].into_iter().chain(config.fields().object("text_config")?) {
+        let (config, generation) = (self.config()?, self.generation_config()?);
+        let others = [generation.as_ref().map(Document::fields), config.fields().object("text_config")?];
+        for fields in others.into_iter().flatten().chain([config.fields()]) {
             // A negative id is how some configs say that there is none.
             ids.extend(eos_ids(&fields)?.into_iter().filter_map(|id| u32::try_from(id).ok()));
         }
@@ -36,19 +37,27 @@ impl Checkpoint {
         if self.declares_chatml()? {
             ids.extend(["<|im_start|>", "<|im_end|>"].into_iter().filter_map(&token_to_id));
         }
+        if self.gguf_file.is_some() {
+            ids.extend(gguf::END_TOKENS.into_iter().filter_map(&token_to_id));
+        }
         let vocabulary = self.architecture()?.vocabulary;
         Ok(ids.into_iter().filter(|&id| (id as usize) < vocabulary).collect())
     }
 
     /// This is how the first Qwen's chat models give their template and their end tokens.
     pub(super) fn declares_chatml(&self) -> Result<bool> {
-        let generation = Document::read_or_empty(&self.folder.join(GENERATION_CONFIG))?;
-        Ok(generation.fields().get("chat_format").is_some_and(|format| format == "chatml"))
+        let is_chatml = |document: Document| document.fields().get("chat_format").is_some_and(|name| name == "chatml");
+        Ok(self.generation_config()?.is_some_and(is_chatml))
+    }
+
+    /// One that lies beside a GGUF file may be another model's.
+    fn generation_config(&self) -> Result<Option<Document>> {
+        if self.gguf_file.is_some() { Ok(None) } else { Document::read(&self.folder.join(GENERATION_CONFIG)) }
     }
 
     /// From the generation config or, as in `transformers`, from the config if there is none.
     pub fn sampling_defaults(&self) -> Result<SamplingDefaults> {
-        let document = Document::read(&self.folder.join(GENERATION_CONFIG))?.map_or_else(|| self.config(), Ok)?;
+        let document = self.generation_config()?.map_or_else(|| self.config(), Ok)?;
         let fields = document.fields();
         let number = |key, range| -> Result<_> { Ok(fields.number(key, range)?.map(|number| number as f32)) };
         // 0 and -1 both mean no limit.

@@ -1,7 +1,10 @@
-//! A model's files on this machine: a folder, or one commit in the Hugging Face cache.
+//! A model's files on this machine: a folder, a GGUF file, or one commit in the Hugging Face cache.
 
 mod generation;
+mod gguf;
 mod hub;
+mod pooling;
+mod processor;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -11,12 +14,16 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub use generation::SamplingDefaults;
+pub use gguf::{GgufBlock, GgufTensor, GgufType};
 pub use hub::Progress;
+pub use pooling::{Pooler, Pooling};
+pub use processor::{Filter, Processor, Treatment};
 pub use tokenizer::{AddedToken, TokenizerConfig};
 pub use vocabulary::{TiktokenDialect, TokenizerFile, TokenizerFormat};
 
+use self::gguf::Lists;
 use crate::json::Document;
-use crate::{Architecture, Error, Result, families};
+use crate::{Architecture, Error, Result};
 
 const CONFIG: &str = "config.json";
 
@@ -35,6 +42,8 @@ pub struct Checkpoint {
     name: String,
     commit: String,
     folder: PathBuf,
+    /// Within the folder. It stands in for every other file.
+    gguf_file: Option<String>,
 }
 
 impl Checkpoint {
@@ -69,7 +78,7 @@ impl Checkpoint {
         }
     }
 
-    /// The Hub name, or the folder's absolute path.
+    /// The Hub name, or the absolute path of the folder or the file.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -84,7 +93,12 @@ impl Checkpoint {
     }
 
     pub fn architecture(&self) -> Result<Architecture> {
-        families::read(&self.config()?.fields())
+        if let Some(gguf) = self.gguf(Lists::Skipped)? {
+            return gguf.check_tokenizer().and_then(|()| gguf.architecture());
+        }
+        let mut architecture = Architecture::from_config(&self.config()?, Some(&self.folder))?;
+        self.drop_unusable_head(&mut architecture)?;
+        Ok(architecture)
     }
 
     fn in_folder(model: &str) -> Result<Self> {
@@ -92,9 +106,25 @@ impl Checkpoint {
         let problem = match path.metadata() {
             Ok(metadata) if metadata.is_dir() => {
                 let folder = path.canonicalize().map_err(|error| Error::unreadable(&path, &error))?;
-                return Ok(Self { name: folder.to_string_lossy().into_owned(), commit: String::new(), folder });
+                let gguf_file = if folder.join(CONFIG).exists() { None } else { gguf::only_one_in(&folder)? };
+                return Ok(Self {
+                    name: folder.to_string_lossy().into_owned(),
+                    commit: String::new(),
+                    folder,
+                    gguf_file,
+                });
             }
-            Ok(_) => format!("it is a file; name the folder that holds {CONFIG} and the safetensors files"),
+            Ok(_) if gguf::is_gguf(model) => {
+                // The file keeps its own name, since in the Hub's cache it is a link to a digest.
+                let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                let folder =
+                    path.with_file_name(".").canonicalize().map_err(|error| Error::unreadable(&path, &error))?;
+                let name = folder.join(&file).to_string_lossy().into_owned();
+                return Ok(Self { name, commit: String::new(), folder, gguf_file: Some(file) });
+            }
+            Ok(_) => {
+                format!("it is a file; name the folder that holds {CONFIG} and the safetensors files, or a .gguf file")
+            }
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => format!("cannot be read: {error}"),
             Err(_) => "there is no such folder, and it is not a Hub name of the form owner/name".to_owned(),
         };
@@ -110,6 +140,9 @@ impl Checkpoint {
     }
 
     fn config(&self) -> Result<Document> {
+        if let Some(gguf) = self.gguf(Lists::Skipped)? {
+            return gguf.config();
+        }
         let path = self.folder.join(CONFIG);
         let cure = "is missing; name a folder that holds a checkpoint in the Hugging Face format";
         Document::read(&path)?.ok_or_else(|| Error::file(&path, cure))

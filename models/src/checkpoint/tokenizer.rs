@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::Checkpoint;
+use super::{Checkpoint, Lists};
 use crate::Result;
 use crate::json::{Document, Fields, read_text};
 
@@ -64,6 +64,9 @@ impl TokenizerConfig {
 
 impl Checkpoint {
     pub fn tokenizer_config(&self) -> Result<TokenizerConfig> {
+        if let Some(gguf) = self.gguf(Lists::Kept)? {
+            return gguf.tokenizer_config();
+        }
         let config = Document::read_or_empty(&self.folder.join(TOKENIZER_CONFIG))?;
         let map = Document::read_or_empty(&self.folder.join(SPECIAL_TOKENS))?;
         let (config, map) = (config.fields(), map.fields());

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::Checkpoint;
+use super::{Checkpoint, Lists};
 use crate::json::{read_bytes, read_text};
 use crate::{Error, Result};
 
@@ -37,6 +37,9 @@ pub enum TiktokenDialect {
 impl Checkpoint {
     /// None for a checkpoint that has no tokenizer at all.
     pub fn tokenizer_file(&self) -> Result<Option<TokenizerFile>> {
+        if let Some(gguf) = self.gguf(Lists::Kept)? {
+            return gguf.tokenizer_file();
+        }
         let is_there = |name: &&str| self.folder.join(name).symlink_metadata().is_ok();
         let Some(name) = [JSON].into_iter().chain(OTHER_FORMATS).find(is_there) else { return Ok(None) };
         let path = self.folder.join(name);

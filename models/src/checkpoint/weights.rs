@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::Checkpoint;
+use super::{Checkpoint, Lists};
 use crate::json::{Document, LFS_CURE, LFS_POINTER_START};
 use crate::{Error, Result};
 
@@ -23,6 +23,9 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 impl Checkpoint {
     /// The files that hold the weights. Each exists and is as long as its header says.
     pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
+        if let Some(gguf) = self.gguf(Lists::Skipped)? {
+            return gguf.check_lengths().map(|()| gguf.paths);
+        }
         let single = self.folder.join(SINGLE_FILE);
         let paths = if single.exists() {
             vec![single]
@@ -71,12 +74,14 @@ pub(super) fn is_inside(name: &str) -> bool {
     parts().next().is_some() && parts().all(|part| matches!(part, Component::Normal(_)))
 }
 
+pub(super) fn truncation(length: u64, needed: u64) -> String {
+    format!("is truncated: it has {length} bytes and needs {needed}; delete it and download it again")
+}
+
 fn damage(path: &Path) -> io::Result<Option<String>> {
     let mut file = File::open(path)?;
     let length = file.metadata()?.len();
-    let truncated = |needed: u64| {
-        Some(format!("is truncated: it has {length} bytes and needs {needed}; delete it and download it again"))
-    };
+    let truncated = |needed: u64| Some(truncation(length, needed));
     let foreign = Some("is not a safetensors file; delete it and download it again".to_owned());
 
     let mut start = Vec::new();

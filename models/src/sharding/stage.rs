@@ -12,6 +12,7 @@ pub struct StageLayout {
     attention_ranks: usize,
     expert_ranks: usize,
     redundant_experts: usize,
+    weight_group: usize,
 }
 
 /// One rank's place in a [`StageLayout`].
@@ -34,13 +35,19 @@ impl StageLayout {
             true => (if tp < width { tp } else { 1 }, width),
             false => (width, ep),
         };
-        Ok(Self { width, attention_ranks, expert_ranks, redundant_experts: 0 })
+        Ok(Self { width, attention_ranks, expert_ranks, redundant_experts: 0, weight_group: 1 })
     }
 
     /// With room for this many more copies of experts in each layer.
     #[must_use]
     pub fn with_redundant_experts(self, redundant_experts: usize) -> Self {
         Self { redundant_experts, ..self }
+    }
+
+    /// With cuts that keep this model's quantisation groups whole.
+    #[must_use]
+    pub fn aligned_for(self, model: &Architecture) -> Self {
+        Self { weight_group: model.widest_group(), ..self }
     }
 
     pub fn width(self) -> usize {
@@ -99,8 +106,10 @@ impl StageLayout {
 
 impl StageRank {
     /// The only rank of its stage.
-    pub const ALONE: Self =
-        Self { layout: StageLayout { width: 1, attention_ranks: 1, expert_ranks: 1, redundant_experts: 0 }, index: 0 };
+    pub const ALONE: Self = Self {
+        layout: StageLayout { width: 1, attention_ranks: 1, expert_ranks: 1, redundant_experts: 0, weight_group: 1 },
+        index: 0,
+    };
 
     pub fn layout(self) -> StageLayout {
         self.layout
@@ -116,7 +125,7 @@ impl StageRank {
 
     /// Within its attention group, which also splits dense layers, shared experts, the embedding and the head.
     pub fn tensor(self) -> TensorRank {
-        TensorRank { rank: self.index % self.layout.attention_ranks, ranks: self.layout.attention_ranks }
+        self.among(self.layout.attention_ranks)
     }
 
     pub fn expert_rank(self) -> usize {
@@ -125,7 +134,11 @@ impl StageRank {
 
     /// Among the ranks that slice the same experts.
     pub fn expert_slice(self) -> TensorRank {
-        TensorRank { rank: self.index % self.layout.expert_slices(), ranks: self.layout.expert_slices() }
+        self.among(self.layout.expert_slices())
+    }
+
+    fn among(self, ranks: usize) -> TensorRank {
+        TensorRank { rank: self.index % ranks, ranks, weight_group: self.layout.weight_group }
     }
 }
 

@@ -1,14 +1,12 @@
 //! A `Load` command, checked against its checkpoint.
 
-use std::sync::Arc;
-
 use flotilla_kernels::{Capacity, Dtype};
 use flotilla_models::{self as models, Architecture, Checkpoint, Shard, StageLayout, StageRank};
-use flotilla_proto::internal::{Load, Placement};
+use flotilla_proto::internal::{Load, Placement, Tower};
 
 use crate::Device;
 use crate::error::{Error, Result, require};
-use crate::loader::{Loader, Weights};
+use crate::loader::Loader;
 use crate::sequences::Stage;
 
 /// All that decides what a worker puts on its device. While it stays equal, so do the weights.
@@ -20,11 +18,24 @@ pub struct Assignment {
     /// None is "auto".
     pub dtype: Option<Dtype>,
     pub dummy_weights: bool,
+    pub tower: Tower,
+    /// In a picture or a frame.
+    pub most_pixels: usize,
 }
 
 impl Assignment {
     pub fn new(load: &Load) -> Result<Self> {
-        let architecture = Checkpoint::open(&load.model, &load.commit)?.architecture()?;
+        let checkpoint = Checkpoint::open(&load.model, &load.commit)?;
+        let architecture = match load.tower() {
+            Tower::None => checkpoint.architecture()?.language_only(),
+            _ => checkpoint.architecture()?,
+        };
+        let architecture = match load.quantization.as_str() {
+            "" => architecture,
+            "fp8" => architecture.rounded(models::Rounding::Fp8)?,
+            "int4" => architecture.rounded(models::Rounding::Int4)?,
+            other => return Err(Error::Command(format!("{other:?} is not a quantisation"))),
+        };
         let placement = load.placement.ok_or_else(|| Error::Command("a load has no placement".into()))?;
         let (layers, all_layers) =
             (placement.first_layer as usize..placement.end_layer as usize, architecture.layers.len());
@@ -37,7 +48,7 @@ impl Assignment {
                 && (placement.stage + 1 == placement.stages) == is_last,
             "{placement:?} is not a part of a model of {all_layers} layers"
         );
-        let rank = stage_rank(&placement, load.redundant_experts as usize)?;
+        let rank = stage_rank(&architecture, &placement, load.redundant_experts as usize)?;
         architecture.check_layout(rank.layout())?;
 
         let capacity = Capacity {
@@ -58,8 +69,18 @@ impl Assignment {
             "float32" => Some(Dtype::F32),
             other => return Err(Error::Command(format!("{other:?} is not a dtype"))),
         };
+        let most_pixels = architecture.vision.as_ref().map_or(0, |vision| vision.most_pixels(capacity.context));
         let (shard, dummy_weights) = (Shard { layers, rank }, load.dummy_weights);
-        Ok(Self { load: essence(load), architecture, shard, capacity, dtype, dummy_weights })
+        Ok(Self {
+            load: essence(load),
+            architecture,
+            shard,
+            capacity,
+            dtype,
+            dummy_weights,
+            tower: load.tower(),
+            most_pixels,
+        })
     }
 
     /// Needs no file, so a shard stays in use even if its checkpoint has gone.
@@ -69,19 +90,33 @@ impl Assignment {
 
     /// The bytes of this shard's weights on a device. The CPU keeps them as they are stored, unless told to round.
     pub fn weight_bytes(&self, device: Device, loader: &Loader<'_>) -> u64 {
-        let dtype = match (device, self.dtype) {
-            (Device::Cpu, None | Some(Dtype::F32)) => loader.stored_dtype().or(self.stored_dtype()),
-            _ => Some(Dtype::Bf16),
-        };
-        let values = self.architecture.weight_bytes(&self.shard, models::Dtype::Bf16) / 2;
-        values * dtype.unwrap_or(Dtype::F32).bytes() as u64
+        let cpu_dtype =
+            match self.dtype.filter(|&dtype| dtype != Dtype::F32).or(loader.stored_dtype()).or(self.stored_dtype()) {
+                Some(Dtype::Bf16 | Dtype::F16) => models::Dtype::Bf16,
+                Some(Dtype::F32) | None => models::Dtype::F32,
+            };
+        self.weigh(if device == Device::Cpu { self.architecture.on_cpu(cpu_dtype) } else { self.architecture.on_gpu() })
+    }
+
+    pub fn weight_values(&self) -> u64 {
+        self.weigh(self.architecture.in_values())
+    }
+
+    fn weigh(&self, weigher: models::Weigher<'_>) -> u64 {
+        let decoder = if self.tower == Tower::Alone { 0 } else { weigher.shard(&self.shard) };
+        decoder + self.tower_rank().map_or(0, |rank| weigher.tower(rank))
     }
 
     pub fn loader<'a>(&mut self) -> Result<Loader<'a>> {
         if self.dummy_weights {
-            return Ok(Loader::new(Arc::new(Weights::Dummy), self.shard.rank));
+            return Ok(Loader::dummy(self.architecture.quantisation.as_ref(), self.shard.rank));
         }
         Loader::open(&Checkpoint::open(&self.load.model, &self.load.commit)?, &mut self.architecture, self.shard.rank)
+    }
+
+    /// The checkpoint's name and commit.
+    pub fn source(&self) -> (String, String) {
+        (self.load.model.clone(), self.load.commit.clone())
     }
 
     pub fn stage(&self) -> Stage {
@@ -102,7 +137,7 @@ impl Assignment {
     }
 }
 
-fn stage_rank(placement: &Placement, redundant_experts: usize) -> Result<StageRank> {
+fn stage_rank(model: &Architecture, placement: &Placement, redundant_experts: usize) -> Result<StageRank> {
     let Placement { tensor_rank, tensor_ranks, attention_group, attention_groups, expert_ranks, .. } = *placement;
     let sizes @ [ranks, groups, expert_ranks] =
         [tensor_ranks, attention_groups, expert_ranks].map(|size| size as usize);
@@ -110,7 +145,7 @@ fn stage_rank(placement: &Placement, redundant_experts: usize) -> Result<StageRa
     let layout = StageLayout::new(ranks, expert_ranks, groups > 1)?.with_redundant_experts(redundant_experts);
     let is_as_told = [layout.attention_ranks(), layout.attention_groups(), layout.expert_ranks()] == sizes;
     require!(is_as_told, "{placement:?} is not the layout of a stage");
-    Ok(layout.rank(attention_group as usize * ranks + tensor_rank as usize)?)
+    Ok(layout.aligned_for(model).rank(attention_group as usize * ranks + tensor_rank as usize)?)
 }
 
 /// A load without what has no bearing on the shard, such as how the other stages divide their layers, or which

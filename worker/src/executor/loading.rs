@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use flotilla_kernels::Backend;
-use flotilla_models::{Dtype, Files};
+use flotilla_kernels::Sheets;
+use flotilla_models::Files;
 use flotilla_proto::internal::{Load, Phase};
 
 use super::{Assignment, Executor, Rank, memory};
@@ -15,7 +15,7 @@ use crate::loader::Loader;
 
 const DOWNLOAD_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-impl<B: Backend> Executor<'_, B> {
+impl<B: Sheets> Executor<'_, B> {
     pub(super) fn hold(&mut self, load: &Load) -> Result<&mut Rank<B>> {
         let is_held = self.rank.as_ref().is_some_and(|rank| rank.assignment.is_for(load)) && self.rearrange(load)?;
         let rank = self.rank.take_if(|_| is_held).map_or_else(|| self.read(load), Ok)?;
@@ -53,7 +53,7 @@ impl<B: Backend> Executor<'_, B> {
         memory::check_cap(self.options.memory, weight_bytes, 0)?;
 
         // Any other shard is dropped only now, so that a load that cannot work costs nothing.
-        self.rank = None;
+        (self.rank, self.encoder) = (None, None);
         let observer = observer(activity, load, &assignment, weight_bytes);
         loader.observer = &observer;
         let start = Instant::now();
@@ -65,8 +65,8 @@ impl<B: Backend> Executor<'_, B> {
         Ok(rank)
     }
 
-    fn download(&self, load: &Load) -> Result<()> {
-        let files = if load.dummy_weights { Files::Config } else { Files::WithWeights };
+    pub(super) fn download(&self, load: &Load) -> Result<()> {
+        let files = if load.dummy_weights { Files::Metadata } else { Files::WithWeights };
         let wanted = Wanted { model: load.model.clone(), commit: load.commit.clone(), files };
         let Some(download) = self.activity.downloads.request(&wanted)? else { return Ok(()) };
         self.activity.follow(download.progress.clone());
@@ -82,16 +82,16 @@ impl<B: Backend> Executor<'_, B> {
 }
 
 /// Shows a load's progress, and ends it once another shard is wanted.
-fn observer<'a>(
+pub(super) fn observer<'a>(
     activity: &'a Activity,
     load: &Load,
     assignment: &Assignment,
     weight_bytes: u64,
 ) -> impl Fn(u64) -> Result<()> + use<'a> {
-    let value_bytes = 2 * weight_bytes / assignment.architecture.weight_bytes(&assignment.shard, Dtype::Bf16).max(1);
+    let value_bytes = weight_bytes as f64 / assignment.weight_values().max(1) as f64;
     let load = Load { experts: Vec::new(), ..load.clone() };
     move |values| {
-        activity.note_loaded(values * value_bytes, weight_bytes);
+        activity.note_loaded((values as f64 * value_bytes) as u64, weight_bytes);
         if activity.has_superseded(&load) { Err(superseded()) } else { Ok(()) }
     }
 }

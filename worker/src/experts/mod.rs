@@ -107,7 +107,7 @@ impl Keeper {
 impl<B: Backend> Store<'_, B> {
     fn load(&mut self, slots: &mut Slots, id: ExpertId, expert: &ExpertSlice<'_>) -> Result<()> {
         let pool = self.pool.as_mut().expect("a stage that is to hold an expert has a pool");
-        slots.fill(id, |slot| Ok(self.backend.load_expert(&mut pool.slots, slot, expert.weights())?))
+        slots.fill(id, |slot| Ok(expert.lend(|weights| self.backend.load_expert(&mut pool.slots, slot, weights))?))
     }
 
     /// From the next step on.

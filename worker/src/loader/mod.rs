@@ -1,6 +1,10 @@
 //! The one loader: a layer names a parameter and its split, and gets this rank's slice on the device.
 
 mod files;
+mod packed;
+mod rearrange;
+mod sheets;
+mod store;
 mod weights;
 
 use std::cell::Cell;
@@ -12,7 +16,6 @@ use flotilla_models::{self as models, Architecture, Checkpoint, ExpertParameters
 
 use crate::error::{Error, Result};
 use files::TensorFiles;
-use weights::Piece;
 pub use weights::{ExpertSlice, Weights};
 
 /// Is told the values read so far before each matrix, and may stop the load.
@@ -30,17 +33,19 @@ impl Loader<'_> {
         Self { weights, rank, observer: &|_| Ok(()), values_read: Cell::new(0) }
     }
 
-    /// Also has the architecture follow the way in which the checkpoint stores its experts.
+    /// Also has the architecture follow the way in which the checkpoint stores its experts and packs its matrices.
     pub fn open(checkpoint: &Checkpoint, architecture: &mut Architecture, rank: StageRank) -> Result<Self> {
-        Ok(Self::new(Arc::new(Weights::Files(TensorFiles::open(checkpoint, architecture)?)), rank))
+        let files = TensorFiles::open(checkpoint, architecture)?;
+        Ok(Self::new(Arc::new(Weights::new(Some(files), architecture.quantisation.as_ref())), rank))
+    }
+
+    pub fn dummy(quantisation: Option<&models::Quantisation>, rank: StageRank) -> Self {
+        Self::new(Arc::new(Weights::new(None, quantisation)), rank)
     }
 
     /// The type that most of the files' values have.
     pub fn stored_dtype(&self) -> Option<Dtype> {
-        match &*self.weights {
-            Weights::Files(files) => files.main_dtype(),
-            Weights::Dummy => None,
-        }
+        self.weights.files.as_ref()?.main_dtype()
     }
 
     pub fn norm<B: Backend>(&self, backend: &mut B, norm: &models::Norm) -> Result<Norm<B>> {
@@ -54,7 +59,10 @@ impl Loader<'_> {
             models::NormKind::Centred => NormKind::Centred,
             models::NormKind::Identity => NormKind::Identity,
         };
-        let weight = norm.weight.as_ref().map_or_else(|| Ok(vec![1.0; norm.size]), |weight| self.values(weight))?;
+        let weight = match &norm.weight {
+            Some(weight) => self.values(weight)?.into_iter().map(|value| value + norm.offset).collect(),
+            None => vec![1.0; norm.size],
+        };
         let bias = norm.bias.as_ref().map(|bias| self.values(bias)).transpose()?;
         let bias = bias.map(|bias| backend.vector(&bias[part.clone()])).transpose()?;
         Ok(Norm { kind, weight: backend.vector(&weight[part])?, bias, epsilon: norm.epsilon })
@@ -90,7 +98,7 @@ impl Loader<'_> {
         }
         let bias = parts.iter().any(|(part, _)| part.bias.is_some()).then(|| backend.vector(&biases)).transpose()?;
         let weights: Vec<_> = parts.iter().map(|(part, rows)| (&part.weight, rows.clone())).collect();
-        Ok(Linear { weight: self.stack(backend, &weights)?, bias, scale })
+        Ok(Linear { weight: self.stack(backend, &weights)?, bias, scale, adapters: None })
     }
 
     /// A projection of which this rank has these inputs. The ranks' results are summed, so one alone adds the bias.
@@ -102,17 +110,13 @@ impl Loader<'_> {
     ) -> Result<Linear<B>> {
         let bias = self.scaled_bias(projection)?.filter(|_| self.rank.tensor().rank() == 0);
         let bias = bias.map(|bias| backend.vector(&bias)).transpose()?;
-        let pieces = self.weights.slice(&projection.weight, 0..projection.weight.rows(), inputs.clone())?;
-        Ok(Linear { weight: self.matrix(backend, inputs.len(), &pieces)?, bias, scale: projection.scale })
+        let weight = self.matrix(backend, &[(&projection.weight, 0..projection.weight.rows())], inputs)?;
+        Ok(Linear { weight, bias, scale: projection.scale, adapters: None })
     }
 
     /// One matrix of these rows of equally wide parameters.
     pub fn stack<B: Backend>(&self, backend: &mut B, parts: &[(&Parameter, Range<usize>)]) -> Result<B::Matrix> {
-        let (columns, mut pieces) = (parts[0].0.columns, Vec::new());
-        for (parameter, rows) in parts {
-            pieces.extend(self.weights.slice(parameter, rows.clone(), 0..columns)?);
-        }
-        self.matrix(backend, columns, &pieces)
+        self.matrix(backend, parts, 0..parts[0].0.columns)
     }
 
     pub fn expert(&self, expert: &ExpertParameters) -> Result<ExpertSlice<'_>> {
@@ -120,10 +124,21 @@ impl Loader<'_> {
         self.count(slice.values).map(|()| slice)
     }
 
-    fn matrix<B: Backend>(&self, backend: &mut B, columns: usize, pieces: &[Piece<'_>]) -> Result<B::Matrix> {
-        let blocks: Vec<_> = pieces.iter().map(Piece::block).collect();
-        self.count(blocks.iter().map(|block| (block.rows() * columns) as u64).sum())?;
-        Ok(backend.matrix(columns, &blocks)?)
+    fn matrix<B: Backend>(
+        &self,
+        backend: &mut B,
+        parts: &[(&Parameter, Range<usize>)],
+        columns: Range<usize>,
+    ) -> Result<B::Matrix> {
+        self.count(parts.iter().map(|(_, rows)| (rows.len() * columns.len()) as u64).sum())?;
+        let mut pieces = Vec::new();
+        for (parameter, rows) in parts {
+            let slice = self.weights.slice(parameter, rows.clone(), columns.clone())?;
+            pieces.extend(slice.into_iter().map(|piece| (piece, self.weights.rounding(parameter))));
+        }
+        let stored: Vec<_> = pieces.iter().map(|(piece, rounding)| (piece.block(), *rounding)).collect();
+        let blocks: Vec<_> = stored.iter().map(|(block, to)| to.map_or(*block, |to| block.quantised(to))).collect();
+        Ok(backend.matrix(columns.len(), &blocks)?)
     }
 
     fn count(&self, values: u64) -> Result<()> {
@@ -136,7 +151,7 @@ impl Loader<'_> {
     }
 
     /// Dummy vectors are ones.
-    fn values(&self, vector: &Parameter) -> Result<Vec<f32>> {
+    pub fn values(&self, vector: &Parameter) -> Result<Vec<f32>> {
         Ok(self.weights.vector(vector)?.unwrap_or_else(|| vec![1.0; vector.rows()]))
     }
 }

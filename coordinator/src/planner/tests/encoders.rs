@@ -10,7 +10,7 @@ fn with_encoders(encoders: u32) -> ModelOptions {
 
 fn settled(encoders: u32, gpus: &[(usize, u64)]) -> World {
     let mut world = World::default();
-    world.add_model("m", illustrated(28), &with_encoders(encoders));
+    world.add_model("m", illustrated(28, 32), &with_encoders(encoders));
     for (host, &(count, gibibytes)) in ('a'..).zip(gpus) {
         world.add_gpus(&host.to_string(), count, gibibytes);
     }
@@ -67,7 +67,7 @@ fn replicas_that_can_be_spared_give_way_to_encoders_that_cannot() {
     world.add_model("text", llama(32, 32), &ModelOptions::default());
     world.add_gpus("a", 3, 80);
     world.settle();
-    world.add_model("m", illustrated(28), &with_encoders(1));
+    world.add_model("m", illustrated(28, 32), &with_encoders(1));
     world.settle();
     assert_eq!((world.of("text").count(), world.of("m").next().unwrap().encoders.len()), (1, 1));
 }
@@ -86,7 +86,7 @@ fn an_update_leaves_no_replica_without_encoders() {
 
 #[test]
 fn the_first_stage_is_charged_for_its_part_of_the_tower() {
-    let (model, worker) = (illustrated(28), Worker::new(String::new(), Hardware::Cuda, 80 * GIB));
+    let (model, worker) = (illustrated(28, 32), Worker::new(String::new(), Hardware::Cuda, 80 * GIB));
     let weights = |options: ModelOptions| {
         let demand = Demand::new(&model, &ModelOptions { tp: Some(2), ..options }).unwrap();
         let layout = Layout { split: demand.split.unwrap(), stages: vec![0..14, 14..28] };
@@ -121,8 +121,10 @@ fn a_hybrid_model_is_charged_for_states_and_for_kv_only_where_it_has_any() {
 fn encoders_are_refused_where_there_is_no_tower_or_no_device_for_them() {
     let refusal = |model, options| Demand::new(&model, &options).unwrap_err().to_string();
     assert!(refusal(llama(32, 32), with_encoders(1)).contains("no vision tower"));
-    assert!(refusal(illustrated(28), ModelOptions { language_only: true, ..with_encoders(1) }).contains("only one"));
-    let demand = Demand::new(&illustrated(28), &with_encoders(1)).unwrap();
+    assert!(
+        refusal(illustrated(28, 32), ModelOptions { language_only: true, ..with_encoders(1) }).contains("only one")
+    );
+    let demand = Demand::new(&illustrated(28, 32), &with_encoders(1)).unwrap();
     let layout = |gpus| for_machine(&demand, None, &Devices::AnyOf(vec![80 * GIB; gpus]));
     assert!(layout(1).unwrap_err().to_string().contains("cuda:0,0"));
     assert_eq!([2, 3, 4].map(|gpus| layout(gpus).unwrap().workers()), [2, 2, 4]);

@@ -22,13 +22,13 @@ pub fn llama(layers: usize, heads: usize) -> Architecture {
     .unwrap()
 }
 
-/// With 28 layers it is Qwen2-VL-7B.
-pub fn illustrated(layers: usize) -> Architecture {
+/// With 28 layers and 32 blocks in its tower it is Qwen2-VL-7B.
+pub fn illustrated(layers: usize, blocks: usize) -> Architecture {
     Architecture::from_config_json(&format!(
         r#"{{"model_type": "qwen2_vl", "num_hidden_layers": {layers}, "num_attention_heads": 28,
             "num_key_value_heads": 4, "hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064,
             "max_position_embeddings": 32768, "rope_scaling": {{"type": "mrope", "mrope_section": [16, 24, 24]}},
-            "vision_config": {{"depth": 32, "embed_dim": 1280, "num_heads": 16, "hidden_size": 3584}}}}"#
+            "vision_config": {{"depth": {blocks}, "embed_dim": 1280, "num_heads": 16, "hidden_size": 3584}}}}"#
     ))
     .unwrap()
 }

@@ -76,7 +76,7 @@ fn happen(world: &mut World, number: usize, event: Event) {
         }
         Event::AddIllustrated { layers, encoders, least } => {
             let options = ModelOptions { encoders, ..ModelOptions::default() };
-            world.add_model(&format!("m{number}"), illustrated(layers), &options).least_replicas = least;
+            world.add_model(&format!("m{number}"), illustrated(layers, 1), &options).least_replicas = least;
         }
         Event::Kill(index) if workers > 0 => drop(world.workers.remove(index % workers)),
         Event::Cordon(index) if workers > 0 => world.workers[index % workers].leaving ^= true,

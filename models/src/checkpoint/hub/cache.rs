@@ -86,7 +86,7 @@ fn create_parent(path: &Path) -> Result<()> {
 }
 
 /// Readers see the old entry or the new one, never a part of it.
-fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+pub(super) fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     create_parent(path)?;
     let draft = path.with_added_extension(format!("{}.draft", std::process::id()));
     // A killed process may have left it, and in containers the same process id comes round again.

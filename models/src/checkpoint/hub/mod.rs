@@ -2,6 +2,7 @@
 
 mod cache;
 mod download;
+mod gguf;
 #[cfg(test)]
 mod mock;
 mod progress;
@@ -10,6 +11,8 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::path::PathBuf;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::{MultiProgress, ProgressDrawTarget};
 pub use progress::Progress;
@@ -17,29 +20,45 @@ pub(super) use settings::Settings;
 
 use self::cache::Cache;
 use self::remote::{Failure, Remote, RemoteFile};
-use super::{CONFIG, Checkpoint, Files, generation, tokenizer, vocabulary, weights};
-use crate::{Error, Result};
+use super::gguf::header_copy;
+use super::{CONFIG, Checkpoint, Files, generation, pooling, processor, tokenizer, vocabulary, weights};
+use crate::{Error, Result, quantisation};
 
 const FILES_AT_ONCE: usize = 8;
 const RETRIES: u32 = 2;
 
-/// `owner/name`, or a bare name as the oldest models have.
+/// `owner/name`, or a bare name as the oldest models have. A GGUF file's name or type may follow.
 pub(super) fn is_model_name(text: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
             && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
     };
-    text.split('/').count() <= 2 && text.split('/').all(is_part)
+    let (repository, _) = split_name(text);
+    repository.split('/').count() <= 2 && repository.split('/').all(is_part)
+}
+
+/// The repository, and the names under which to look for the file that describes the model.
+fn split_name(model: &str) -> (&str, Vec<String>) {
+    gguf::split_name(model).unwrap_or_else(|| (model, vec![CONFIG.to_owned()]))
+}
+
+fn at_commit(model: &str, cache: &Cache, commit: String, described_in: String) -> Checkpoint {
+    let gguf_file = Some(described_in).filter(|name| name != CONFIG);
+    Checkpoint { name: model.to_owned(), folder: cache.snapshot(&commit), commit, gguf_file }
 }
 
 pub(super) fn cached(settings: &Settings, model: &str, revision: &str) -> Result<Checkpoint> {
-    let cache = Cache::new(&settings.cache, model);
-    let commit = cache.commit(revision).filter(|commit| cache.snapshot(commit).join(CONFIG).exists());
-    let commit = commit.ok_or_else(|| {
+    let (repository, names) = split_name(model);
+    let cache = Cache::new(&settings.cache, repository);
+    let found = cache.commit(revision).and_then(|commit| {
+        let is_there = |path: PathBuf| path.exists() || header_copy(&path).exists();
+        let name = names.into_iter().find(|name| is_there(cache.snapshot(&commit).join(name)))?;
+        Some(at_commit(model, &cache, commit, name))
+    });
+    found.ok_or_else(|| {
         let place = settings.cache.display();
         Error::unavailable(model, format!("revision {revision:?} is not in the cache at {place}"))
-    })?;
-    Ok(Checkpoint { name: model.to_owned(), folder: cache.snapshot(&commit), commit })
+    })
 }
 
 pub(super) async fn fetch(
@@ -56,18 +75,20 @@ pub(super) async fn fetch(
     if settings.offline {
         return from_cache.map_err(|error| error.with_note("HF_HUB_OFFLINE is set, so nothing was downloaded"));
     }
-    let remote = Remote::new(settings, model)?;
+    let (repository, names) = split_name(model);
+    let remote = Remote::new(settings, repository)?;
     // With a copy to fall back on, a dead network is not worth waiting for.
     let retries = if from_cache.is_ok() { 0 } else { RETRIES };
-    let config = find(&remote, revision, CONFIG, retries).await.and_then(|config| {
+    let config = find_any(&remote, revision, &names, retries).await.and_then(|config| {
         let problem = format!(
-            "there is no such folder, and the Hub has no {CONFIG} for it at revision {revision:?}; check the name, \
-             and that the model is in the Hugging Face format"
+            "there is no such folder or file, and the Hub has no {} for it at revision {revision:?}; check the name, \
+             and that the model is in the Hugging Face format. Name a GGUF file as {repository}/FILE.gguf",
+            names[0]
         );
         config.ok_or_else(|| Error::unavailable(model, problem))
     });
-    let commit = match (config, from_cache) {
-        (Ok(config), _) => config.commit,
+    let RemoteFile { commit, name, .. } = match (config, from_cache) {
+        (Ok(config), _) => config,
         (Err(error), Ok(checkpoint)) => {
             tracing::warn!(commit = checkpoint.commit, "using the cached copy: {error}");
             return Ok(checkpoint);
@@ -75,23 +96,31 @@ pub(super) async fn fetch(
         (Err(error), Err(_)) => return Err(error),
     };
 
-    let cache = Cache::new(&settings.cache, model);
+    let cache = Cache::new(&settings.cache, repository);
     let target = if settings.show_progress { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
-    let checkpoint = Checkpoint { name: model.to_owned(), folder: cache.snapshot(&commit), commit };
+    let checkpoint = at_commit(model, &cache, commit, name);
     let fetch = Fetch { remote, cache, checkpoint, progress, bars: MultiProgress::with_draw_target(target) };
-    fetch.config().await?;
+    match &fetch.checkpoint.gguf_file {
+        Some(name) => fetch.gguf(name, files).await?,
+        None => fetch.safetensors(files).await?,
+    }
     if files == Files::Config {
         // The revision is not remembered, since it would name a commit that cannot be served offline.
         return Ok(fetch.checkpoint);
-    }
-    fetch.metadata().await?;
-    if files == Files::WithWeights {
-        fetch.weights().await?;
     }
     let checkpoint = fetch.checkpoint.checked(files)?;
     // Last, so that an interrupted update leaves the revision at a commit that is whole.
     fetch.cache.remember(revision, &checkpoint.commit)?;
     Ok(checkpoint)
+}
+
+async fn find_any(remote: &Remote<'_>, revision: &str, names: &[String], retries: u32) -> Result<Option<RemoteFile>> {
+    for name in names {
+        if let Some(file) = find(remote, revision, name, retries).await? {
+            return Ok(Some(file));
+        }
+    }
+    Ok(None)
 }
 
 async fn find(remote: &Remote<'_>, revision: &str, name: &str, retries: u32) -> Result<Option<RemoteFile>> {
@@ -117,17 +146,30 @@ struct Fetch<'a> {
 
 impl Fetch<'_> {
     /// A model that we cannot run is refused here, before its weights are downloaded.
-    async fn config(&self) -> Result<()> {
-        self.get(CONFIG).await?;
-        self.checkpoint.architecture().map(drop)
+    async fn safetensors(&self, files: Files) -> Result<()> {
+        self.get_all([CONFIG].into_iter().chain(quantisation::FILES)).await?;
+        self.checkpoint.architecture()?;
+        if files != Files::Config {
+            self.metadata().await?;
+        }
+        if files == Files::WithWeights {
+            self.weights().await?;
+        }
+        Ok(())
     }
 
     async fn metadata(&self) -> Result<()> {
-        let missing =
-            self.get_all(tokenizer::FILES.into_iter().chain([vocabulary::JSON, generation::GENERATION_CONFIG])).await?;
+        let others = [vocabulary::JSON, generation::GENERATION_CONFIG, pooling::MODULES];
+        let missing = self.get_all(tokenizer::FILES.into_iter().chain(others)).await?;
+        for name in self.checkpoint.pooling_files() {
+            self.get(&name).await?;
+        }
         if missing.contains(&vocabulary::JSON) {
             self.get_all(vocabulary::OTHER_FORMATS).await?;
             self.checkpoint.tokenizer_file()?;
+        }
+        if self.checkpoint.architecture()?.vision.is_some() {
+            self.get_all(processor::FILES).await?;
         }
         Ok(())
     }

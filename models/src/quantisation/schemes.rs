@@ -1,0 +1,198 @@
+//! Reads each quantiser's settings, and refuses by name what the loader cannot unpack.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::modules::{Modules, layer_matrices, tower_matrices};
+use super::{Packing, Quantisation, Scheme};
+use crate::json::{Document, Fields, as_integer};
+use crate::{Architecture, Result};
+
+/// Where ModelOpt and the first GPTQ tools keep their settings, if the config has none.
+pub const FILES: [&str; 2] = ["hf_quant_config.json", "quantize_config.json"];
+
+const SUPPORTED: &str = "the supported methods are fp8, compressed-tensors, gptq, awq, bitsandbytes and modelopt";
+/// Each tool has its own key for the modules that it left alone.
+const LEFT_OUT: [&str; 5] =
+    ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules"];
+const FP8_ROWS: Packing = Packing { bits: 8, group: None };
+const NVFP4: Packing = Packing { bits: 4, group: Some(16) };
+
+struct Settings {
+    scheme: Scheme,
+    /// The first that holds a module decides, and else `usual` does.
+    exceptions: Vec<(Modules, Option<Packing>)>,
+    usual: Option<Packing>,
+    packs_head: bool,
+}
+
+impl Settings {
+    fn new(scheme: Scheme, usual: Packing) -> Self {
+        Self { scheme, exceptions: Vec::new(), usual: Some(usual), packs_head: false }
+    }
+}
+
+/// None for a plain checkpoint.
+pub fn read(model: &Architecture, config: &Fields<'_>, folder: Option<&Path>) -> Result<Option<Quantisation>> {
+    for place in [Some(config.clone()), config.object("text_config")?].into_iter().flatten() {
+        if place.get("quantization").is_some() {
+            return Err(place.refuse("quantization", format!("MLX's quantisation is not supported: {SUPPORTED}")));
+        }
+        if let Some(fields) = place.object("quantization_config")?.or(place.object("compression_config")?) {
+            return forecast(model, &fields, fields.text("quant_method")?.unwrap_or_default());
+        }
+    }
+    let Some(folder) = folder else { return Ok(None) };
+    if let Some(document) = Document::read(&folder.join(FILES[0]))? {
+        let fields = document.fields();
+        return forecast(model, &fields.object("quantization")?.unwrap_or(fields), "modelopt");
+    }
+    let Some(document) = Document::read(&folder.join(FILES[1]))? else { return Ok(None) };
+    forecast(model, &document.fields(), document.fields().text("quant_method")?.unwrap_or("gptq"))
+}
+
+fn forecast(model: &Architecture, fields: &Fields<'_>, method: &str) -> Result<Option<Quantisation>> {
+    let Settings { scheme, mut exceptions, usual, packs_head } = match method.to_lowercase().as_str() {
+        "fp8" | "fbgemm_fp8" => fp8(fields)?,
+        "compressed-tensors" | "compressed_tensors" => compressed_tensors(model, fields)?,
+        "gptq" => gptq(model, fields)?,
+        "awq" => awq(fields)?,
+        "bitsandbytes" => bitsandbytes(fields)?,
+        "modelopt" | "modelopt_fp4" => modelopt(fields)?,
+        _ => return Err(fields.refuse("quant_method", SUPPORTED)),
+    };
+    for key in LEFT_OUT {
+        let entries = fields.list(key, "names of modules", Value::as_str)?;
+        exceptions.splice(..0, entries.map(|entries| (Modules::listed(model, entries), None)));
+    }
+    let mut tensors = layer_matrices(model);
+    tensors.extend(model.head.weight.iter().filter(|_| packs_head).map(|head| head.tensor.name.clone()));
+    // The others seldom touch a tower, and do not say so.
+    if matches!(scheme, Scheme::CompressedTensors | Scheme::Bitsandbytes | Scheme::ModelOpt) {
+        tensors.extend(tower_matrices(model));
+    }
+    let packed = |tensor: String| {
+        let exception = exceptions.iter().find(|(modules, _)| modules.contains(tensor.trim_end_matches(".weight")));
+        Some((tensor, exception.map_or(usual, |(_, packing)| *packing)?))
+    };
+    Ok(Some(Quantisation { scheme, packings: tensors.into_iter().filter_map(packed).collect() }))
+}
+
+/// Refuses a setting that is given and is none of these, in any case.
+fn one_of(fields: &Fields<'_>, key: &str, supported: &[&str]) -> Result<()> {
+    match fields.text(key)? {
+        Some(given) if !supported.iter().any(|name| name.eq_ignore_ascii_case(given)) => {
+            Err(fields.refuse(key, format!("it is not supported, so use a checkpoint with {}", supported.join(" or "))))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn bits(fields: &Fields<'_>, key: &str, supported: &[usize]) -> Result<Option<usize>> {
+    let names: Vec<_> = supported.iter().map(usize::to_string).collect();
+    let read = |value| usize::try_from(as_integer(value)?).ok().filter(|bits| supported.contains(bits));
+    fields.typed(key, &format!("{}, since other widths are not supported", names.join(" or ")), read)
+}
+
+/// -1 is a whole row.
+fn group(fields: &Fields<'_>, key: &str, default: Option<usize>) -> Result<Option<usize>> {
+    let read = |value| as_integer(value).filter(|size| matches!(size, -1 | 1..=1_000_000));
+    Ok(fields.typed(key, "a number of columns, or -1", read)?.map_or(default, |size| size.try_into().ok()))
+}
+
+fn block_width(fields: &Fields<'_>, key: &str) -> Result<Option<usize>> {
+    fields.typed(key, "a block's rows and columns", |value| match value.as_array()?.as_slice() {
+        [_, columns] => usize::try_from(as_integer(columns)?).ok().filter(|&columns| columns > 0),
+        _ => None,
+    })
+}
+
+fn fp8(fields: &Fields<'_>) -> Result<Settings> {
+    one_of(fields, "fmt", &["e4m3"])?;
+    Ok(Settings::new(Scheme::Fp8, Packing { bits: 8, group: block_width(fields, "weight_block_size")? }))
+}
+
+fn compressed_tensors(model: &Architecture, fields: &Fields<'_>) -> Result<Settings> {
+    const FORMATS: [&str; 6] =
+        ["float-quantized", "pack-quantized", "nvfp4-pack-quantized", "naive-quantized", "mixed-precision", "dense"];
+    one_of(fields, "format", &FORMATS)?;
+    if let Some(sparsity) = fields.object("sparsity_config")? {
+        one_of(&sparsity, "format", &["dense"])?;
+    }
+    if fields.object("transform_config")?.is_some_and(|transforms| transforms.keys().next().is_some()) {
+        return Err(fields.refuse("transform_config", "rotated weights are not supported"));
+    }
+    let mut settings = Settings { usual: None, packs_head: true, ..Settings::new(Scheme::CompressedTensors, FP8_ROWS) };
+    let Some(groups) = fields.object("config_groups")? else { return Ok(settings) };
+    for name in groups.keys() {
+        let Some(members) = groups.object(name)? else { continue };
+        let Some(weights) = members.object("weights")? else { continue };
+        one_of(&members, "format", &FORMATS)?;
+        let packing = Packing {
+            bits: bits(&weights, "num_bits", &[4, 8])?.unwrap_or(8),
+            group: group(&weights, "group_size", block_width(&weights, "block_structure")?)?,
+        };
+        if weights.text("type")? == Some("float") && packing.bits == 4 && packing != NVFP4 {
+            return Err(weights.refuse("group_size", "of 4-bit floats only NVFP4 is supported, which has 16"));
+        }
+        let targets = members.list("targets", "names of modules", Value::as_str)?.unwrap_or_default();
+        match targets.contains(&"Linear") {
+            true => settings.usual = Some(packing),
+            false => settings.exceptions.push((Modules::listed(model, targets), Some(packing))),
+        }
+    }
+    Ok(settings)
+}
+
+fn gptq(model: &Architecture, fields: &Fields<'_>) -> Result<Settings> {
+    let format = if fields.get("checkpoint_format").is_some() { "checkpoint_format" } else { "format" };
+    one_of(fields, format, &["gptq", "gptq_v2"])?;
+    one_of(fields, "pack_dtype", &["int32"])?;
+    if fields.flag("is_marlin_format")? == Some(true) {
+        return Err(fields.refuse("is_marlin_format", "it is not supported, so use the plain GPTQ checkpoint"));
+    }
+    let packing = |fields: &Fields<'_>, usual: Packing| -> Result<_> {
+        let group = group(fields, "group_size", usual.group)?;
+        Ok(Packing { bits: bits(fields, "bits", &[4, 8])?.unwrap_or(usual.bits), group })
+    };
+    let usual = packing(fields, Packing { bits: 4, group: Some(128) })?;
+    let version = if fields.text(format)?.is_some_and(|name| name.eq_ignore_ascii_case("gptq_v2")) { 2 } else { 1 };
+    let mut settings = Settings::new(Scheme::Gptq { version }, usual);
+    settings.packs_head = fields.flag("lm_head")?.unwrap_or(false);
+    let Some(dynamic) = fields.object("dynamic")? else { return Ok(settings) };
+    for key in dynamic.keys() {
+        let (pattern, own) = match (key.strip_prefix("-:"), dynamic.object(key).ok().flatten()) {
+            (None, Some(changes)) => (key.trim_start_matches("+:"), Some(packing(&changes, usual)?)),
+            (pattern, _) => (pattern.unwrap_or(key), None),
+        };
+        settings.exceptions.push((Modules::listed(model, [format!("re:{pattern}").as_str()]), own));
+    }
+    Ok(settings)
+}
+
+fn awq(fields: &Fields<'_>) -> Result<Settings> {
+    one_of(fields, "version", &["gemm"])?;
+    one_of(fields, "format", &["gemm"])?;
+    one_of(fields, "backend", &["autoawq", "auto"])?;
+    let bits = bits(fields, "bits", &[4])?.unwrap_or(4);
+    Ok(Settings::new(Scheme::Awq, Packing { bits, group: group(fields, "group_size", Some(128))? }))
+}
+
+fn bitsandbytes(fields: &Fields<'_>) -> Result<Settings> {
+    const CURE: &str = "of bitsandbytes' schemes only nf4 is supported";
+    if fields.flag("load_in_8bit")? == Some(true) {
+        return Err(fields.refuse("load_in_8bit", CURE));
+    }
+    if fields.text("bnb_4bit_quant_type")? != Some("nf4") {
+        return Err(fields.refuse("bnb_4bit_quant_type", CURE));
+    }
+    Ok(Settings::new(Scheme::Bitsandbytes, Packing { bits: 4, group: Some(64) }))
+}
+
+fn modelopt(fields: &Fields<'_>) -> Result<Settings> {
+    one_of(fields, "quant_algo", &["NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"])?;
+    let usual =
+        fields.text("quant_algo")?.map(|name| if name.eq_ignore_ascii_case("NVFP4") { NVFP4 } else { FP8_ROWS });
+    Ok(Settings { usual, packs_head: true, ..Settings::new(Scheme::ModelOpt, FP8_ROWS) })
+}

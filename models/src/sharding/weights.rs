@@ -1,0 +1,176 @@
+//! The bytes of a rank's weights, packed or not.
+
+use super::bytes::channels;
+use super::{Shard, StageRank, TensorRank};
+use crate::{
+    Architecture, Block, Dense, Dtype, ExpertParameters, Experts, Layer, Mixer, Norm, NormSpan, Packing, Parameter,
+    Projection, Vision,
+};
+
+/// A GPU has a scale and an offset for at least every so many columns, except for 8 bits with a scale for each row.
+const WIDEST_GPU_GROUP: usize = 128;
+
+/// Counts as one kind of device holds a model.
+#[derive(Clone, Copy)]
+pub struct Weigher<'a> {
+    model: &'a Architecture,
+    value_bytes: u64,
+    /// Of a row with so many columns.
+    packed_bits: Option<fn(Packing, usize) -> usize>,
+}
+
+impl Architecture {
+    pub fn on_gpu(&self) -> Weigher<'_> {
+        let packed_bits = |Packing { bits, group }, columns: usize| match group {
+            None if bits == 8 => columns * bits + 32,
+            _ => columns * bits + 32 * columns.div_ceil(group.unwrap_or(columns).clamp(1, WIDEST_GPU_GROUP)),
+        };
+        Weigher { model: self, value_bytes: 2, packed_bits: Some(packed_bits) }
+    }
+
+    /// `dtype` is that of the weights that are not packed.
+    pub fn on_cpu(&self, dtype: Dtype) -> Weigher<'_> {
+        let packed_bits = |Packing { bits, group }, columns: usize| {
+            columns * bits.next_power_of_two() + 64 * group.map_or(1, |group| columns.div_ceil(group))
+        };
+        Weigher { model: self, value_bytes: dtype.bytes() as u64, packed_bits: Some(packed_bits) }
+    }
+
+    /// Counts values in place of bytes.
+    pub fn in_values(&self) -> Weigher<'_> {
+        Weigher { model: self, value_bytes: 1, packed_bits: None }
+    }
+
+    pub fn parameters(&self) -> u64 {
+        let all = Shard { layers: 0..self.layers.len(), rank: StageRank::ALONE };
+        self.in_values().shard(&all).saturating_add(self.in_values().tower(TensorRank::ALONE))
+    }
+
+    /// A shard's weights as they would be with none of them packed.
+    pub fn weight_bytes(&self, shard: &Shard, dtype: Dtype) -> u64 {
+        self.in_values().shard(shard).saturating_mul(dtype.bytes() as u64)
+    }
+}
+
+impl Weigher<'_> {
+    /// With spare expert slots, and without the tower.
+    pub fn shard(self, shard: &Shard) -> u64 {
+        let (model, rank) = (self.model, shard.rank);
+        let tables = match (shard.layers.start == 0, shard.layers.end >= model.layers.len()) {
+            (true, true) if model.head.is_tied() => self.head(rank),
+            (embeds, samples) => u64::from(embeds) * self.embedding(rank) + u64::from(samples) * self.head(rank),
+        };
+        let spare = if model.expert_slots(shard) > 0 { self.spare_slots(rank) } else { 0 };
+        model.layers_of(shard).map(|layer| self.layer(layer, rank)).fold(tables + spare, u64::saturating_add)
+    }
+
+    /// With every expert slot of the layer full.
+    pub fn layer(self, layer: &Layer, rank: StageRank) -> u64 {
+        let experts = layer.experts().map_or(0, |experts| {
+            let slots = rank.layout().slots_per_layer(experts.routing.experts);
+            self.whole(experts.router_parameters()) + slots as u64 * self.slot(experts, rank)
+        });
+        let dense = layer.feed_forward.dense().map_or(0, |dense| self.dense(dense, rank.tensor()));
+        let small = self.whole(layer.norms().flat_map(Norm::parameters).chain(layer.gates.iter().flatten()));
+        small + self.mixer(&layer.mixer, rank.tensor()) + dense + experts
+    }
+
+    pub fn embedding(self, rank: StageRank) -> u64 {
+        self.table(&self.model.embedding, rank)
+    }
+
+    /// With the final norm.
+    pub fn head(self, rank: StageRank) -> u64 {
+        self.table(self.model.head_weight(), rank) + self.whole(self.model.final_norm.parameters())
+    }
+
+    /// Of a rank that has any layer with experts.
+    pub fn spare_slots(self, rank: StageRank) -> u64 {
+        let spare = |experts: &Experts| rank.layout().spare_slots(experts.routing.experts) as u64;
+        self.model.experts().map_or(0, |experts| spare(experts) * self.slot(experts, rank))
+    }
+
+    /// 0 for a model without one.
+    pub fn tower(self, rank: TensorRank) -> u64 {
+        let Some(Vision { tower, .. }) = &self.model.vision else { return 0 };
+        let attended = rank.tower_heads(tower).len() * tower.head_size();
+        let split = tower.blocks().map(|Block { attention, mlp, .. }| {
+            let size = rank.intermediate(mlp.up.weight.rows()).len();
+            self.with_outputs([&attention.query, &attention.key, &attention.value], attended)
+                + self.with_inputs(&attention.output, attended)
+                + self.with_outputs(mlp.gate.iter().chain([&mlp.up]), size)
+                + self.with_inputs(&mlp.down, size)
+        });
+        split.fold(self.whole(tower.unsplit_parameters()), u64::saturating_add)
+    }
+
+    fn mixer(self, mixer: &Mixer, rank: TensorRank) -> u64 {
+        match mixer {
+            Mixer::Attention(attention) => {
+                let heads = rank.heads(attention);
+                let (queries, keys) = (heads.query.len() * attention.head_size, heads.kv.len() * attention.head_size);
+                let norms = attention.qk_norms.as_ref().map_or(0, |norms| match norms.span {
+                    NormSpan::EachHead => self.whole(norms.query.parameters().chain(norms.key.parameters())),
+                    NormSpan::AllHeads => (queries + keys) as u64 * self.value_bytes,
+                });
+                norms
+                    + self.with_outputs(attention.gate.iter().chain([&attention.query]), queries)
+                    + self.with_outputs([&attention.key, &attention.value], keys)
+                    + self.with_inputs(&attention.output, queries)
+            }
+            Mixer::Latent(latent) => {
+                let heads = rank.latent_heads(latent).len();
+                self.whole(latent.unsplit_parameters())
+                    + self.with_outputs([&latent.query], heads * (latent.key_size + latent.rope_size))
+                    + self.part(&latent.expand, heads * (latent.key_size + latent.value_size), latent.latent_size)
+                    + self.with_inputs(&latent.output, heads * latent.value_size)
+            }
+            Mixer::Delta(delta) => {
+                let heads = rank.delta_heads(delta);
+                let (keys, values) = (heads.key.len() * delta.key_size, heads.value.len() * delta.value_size);
+                self.with_outputs([&delta.query, &delta.key], keys)
+                    + self.with_outputs([&delta.value, &delta.gate], values)
+                    + self.with_outputs([&delta.strength, &delta.step], heads.value.len())
+                    + (channels(delta, rank) * delta.taps + 2 * heads.value.len()) as u64 * self.value_bytes
+                    + self.whole(delta.norm.parameters())
+                    + self.with_inputs(&delta.output, values)
+            }
+        }
+    }
+
+    fn dense(self, dense: &Dense, rank: TensorRank) -> u64 {
+        let size = rank.intermediate(dense.intermediate_size).len();
+        self.with_outputs([&dense.gate, &dense.up], size) + self.with_inputs(&dense.down, size)
+    }
+
+    fn slot(self, experts: &Experts, rank: StageRank) -> u64 {
+        let (ExpertParameters { gate, up, down }, hidden) = (experts.expert(0), experts.router.columns);
+        let size = rank.expert_slice().intermediate(experts.intermediate_size).len();
+        self.part(&gate, size, hidden) + self.part(&up, size, hidden) + self.part(&down, hidden, size)
+    }
+
+    fn table(self, table: &Parameter, rank: StageRank) -> u64 {
+        self.part(table, rank.tensor().vocabulary(table.rows()).len(), table.columns)
+    }
+
+    fn whole<'p>(self, parameters: impl IntoIterator<Item = &'p Parameter>) -> u64 {
+        parameters.into_iter().map(|parameter| self.part(parameter, parameter.rows(), parameter.columns)).sum()
+    }
+
+    fn with_outputs<'p>(self, projections: impl IntoIterator<Item = &'p Projection>, outputs: usize) -> u64 {
+        let parameters = projections.into_iter().flat_map(Projection::parameters);
+        parameters.map(|parameter| self.part(parameter, outputs, parameter.columns)).sum()
+    }
+
+    fn with_inputs(self, projection: &Projection, inputs: usize) -> u64 {
+        self.part(&projection.weight, projection.weight.rows(), inputs) + self.whole(&projection.bias)
+    }
+
+    fn part(self, parameter: &Parameter, rows: usize, columns: usize) -> u64 {
+        let row = match self.packed_bits.zip(self.model.packing(parameter)) {
+            Some((bits, packing)) => bits(packing, columns).div_ceil(8) as u64,
+            None => columns as u64 * self.value_bytes,
+        };
+        rows as u64 * row
+    }
+}

@@ -1,0 +1,115 @@
+//! FP8 with a scale for a tensor, a row or a block; and NVFP4.
+
+use flotilla_kernels::Codes;
+use flotilla_models::Packing;
+use safetensors::Dtype;
+
+use super::numbers::{FLOATS, Numbers};
+use super::parts::{Parts, group_size};
+use super::{Cut, PackedTensor, Unpacked};
+use crate::error::Result;
+use crate::loader::store::{Entry, Store};
+
+/// Despite DeepSeek's name for it, each multiplies the codes.
+const SCALE_NAMES: [&str; 4] = ["weight_scale", "weight_scale_inv", "scale_inv", "scale"];
+const NVFP4_GROUP: usize = 16;
+
+struct Fp8 {
+    codes: Entry,
+    scales: Entry,
+    /// Of one stored matrix.
+    shape: [usize; 2],
+    /// The stored rows and columns that share a scale.
+    block: [usize; 2],
+}
+
+pub fn fp8(parts: &mut Parts<'_>) -> Result<Box<dyn PackedTensor>> {
+    let (whole, declared) = (parts.wanted.shape.clone(), parts.declared_group());
+    let (outer, &[rows, columns]) = whole.split_last_chunk().expect("a packed tensor has two axes or more");
+    let name = SCALE_NAMES.into_iter().find(|name| parts.peek(name).is_some()).unwrap_or(SCALE_NAMES[0]);
+    let (scales, block) = parts.take_if(name, FLOATS, |shape| {
+        if shape.iter().all(|&size| size == 1) {
+            return Some([rows, columns]);
+        }
+        match *shape.strip_prefix(outer)? {
+            [] | [1] => Some([rows, columns]),
+            [down] => (down == rows).then_some([1, columns]),
+            [down, across] => Some([group_size(rows, down, declared)?, group_size(columns, across, declared)?]),
+            _ => None,
+        }
+    })?;
+    Ok(Box::new(Fp8 { codes: parts.take("weight", Dtype::F8_E4M3, &whole)?, scales, shape: [rows, columns], block }))
+}
+
+impl Fp8 {
+    /// Along the stored rows (0) or columns (1).
+    fn group(&self, axis: usize) -> Option<usize> {
+        Some(self.block[axis]).filter(|&size| size < self.shape[axis])
+    }
+}
+
+impl PackedTensor for Fp8 {
+    fn packing(&self) -> Packing {
+        Packing { bits: 8, group: self.group(1) }
+    }
+
+    fn unpack<'a>(&self, store: &'a Store, cut: &Cut) -> Result<Unpacked<'a>> {
+        let ([height, width], stored) = (self.shape, Numbers::read(store, &self.scales)?);
+        let [down, across] = [0, 1].map(|axis| self.shape[axis].div_ceil(self.block[axis]));
+        let (first_code, first_scale) =
+            (cut.matrix * height * width, cut.matrix * down * across % self.scales.elements());
+        let scale =
+            |block_row: usize, block_column: usize| stored.float(first_scale + block_row * across + block_column);
+        if cut.is_transposed {
+            let (codes, (grouping, groups)) =
+                (store.read(&self.codes, first_code..first_code + height * width)?, cut.groups(self.group(0)));
+            let scales = cut.each(&groups, |row, group| scale(group, row / self.block[1]));
+            let bytes = cut.each(&cut.columns, |row, column| codes[column * width + row]);
+            return Ok(cut.unpacked(Codes::Fp8, bytes, grouping, scales));
+        }
+        let (grouping, groups) = cut.groups(self.group(1));
+        let scales = cut.each(&groups, |row, group| scale(row / self.block[0], group));
+        let at = |row: usize, column: usize| first_code + cut.row(row) * width + column;
+        let bytes = store.read(&self.codes, at(0, cut.columns.start)..at(cut.rows - 1, cut.columns.end))?;
+        let (rows, row_stride) = (cut.rows, cut.step * width);
+        Ok(Unpacked { codes: Codes::Fp8, bytes, rows, row_stride, grouping, scales, offsets: None })
+    }
+}
+
+/// Two codes to a byte, the lower half first. A group's scale is itself FP8, under one for the tensor.
+struct Nvfp4 {
+    codes: Entry,
+    scales: Entry,
+    outer_scale: f32,
+    columns: usize,
+}
+
+/// ModelOpt stores the outer scale, and compressed-tensors its inverse.
+pub fn nvfp4(
+    parts: &mut Parts<'_>,
+    [rows, columns]: [usize; 2],
+    [codes, outer]: [&str; 2],
+    to_scale: fn(f32) -> f32,
+) -> Result<Box<dyn PackedTensor>> {
+    Ok(Box::new(Nvfp4 {
+        codes: parts.take(codes, Dtype::U8, &[rows, columns.div_ceil(2)])?,
+        scales: parts.take_floats("weight_scale", rows * columns.div_ceil(NVFP4_GROUP))?,
+        outer_scale: to_scale(parts.take_float(outer)?),
+        columns,
+    }))
+}
+
+impl PackedTensor for Nvfp4 {
+    fn packing(&self) -> Packing {
+        Packing { bits: 4, group: Some(NVFP4_GROUP) }
+    }
+
+    fn unpack<'a>(&self, store: &'a Store, cut: &Cut) -> Result<Unpacked<'a>> {
+        let (codes, scales) = (store.all(&self.codes)?, Numbers::read(store, &self.scales)?);
+        let [row_bytes, row_groups] = [2, NVFP4_GROUP].map(|size| self.columns.div_ceil(size));
+        let (grouping, groups) = cut.groups(Some(NVFP4_GROUP));
+        let bytes = cut.each(&cut.columns, |row, column| codes[row * row_bytes + column / 2] >> (column % 2 * 4) & 15);
+        let scales = cut.each(&groups, |row, group| scales.float(row * row_groups + group) * self.outer_scale);
+        Ok(cut.unpacked(Codes::Fp4, bytes, grouping, scales))
+    }
+}
