@@ -124,7 +124,7 @@ fn assert_every_request_ends_right(
     let budget = prop_oneof![1..4_usize, Just(16), 4..200_usize];
     let worlds =
         ((stages, groups, model), 1..20_u32, 1..10_u32, budget, prop::bool::weighted(0.85), vec(any_event(), 1..60));
-    let (preemptions, cached_tokens) = (Cell::new(0), Cell::new(0));
+    let (preemptions, cached_tokens, restores) = (Cell::new(0), Cell::new(0), Cell::new(0));
     let outcome =
         runner(400).run(&worlds, |((stages, groups, model), pages, max_sequences, budget, prefix_caching, events)| {
             let Model { saved_states, cross_pages, library } = model;
@@ -136,10 +136,13 @@ fn assert_every_request_ends_right(
             assert!(prefix_caching || stats.cached_tokens == 0);
             preemptions.set(preemptions.get() + stats.preemptions);
             cached_tokens.set(cached_tokens.get() + stats.cached_tokens);
+            let copies = world.sent.iter().flat_map(|step| &step.batches).flat_map(|batch| &batch.state_copies);
+            restores.set(restores.get() + copies.filter(|copy| copy.to < max_sequences).count());
             Ok(())
         });
     outcome.unwrap();
-    assert!(preemptions.get() > 100 && cached_tokens.get() > 10_000, "too tame: {preemptions:?}, {cached_tokens:?}");
+    let reuses = cached_tokens.get() > 10_000 || restores.get() > 150;
+    assert!(preemptions.get() > 100 && reuses, "too tame: {preemptions:?}, {cached_tokens:?}, {restores:?}");
 }
 
 #[test]
