@@ -107,11 +107,15 @@ impl DeviceBuffer {
 
     /// Reads from the buffer's start, whatever work is queued.
     pub fn peek<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
-        let (mut values, bytes) = (vec![T::zeroed(); count], count * size_of::<T>());
+        let mut values = vec![T::zeroed(); count];
+        self.peek_into(&mut values).map(|()| values)
+    }
+
+    pub fn peek_into<T: Pod>(&self, values: &mut [T]) -> Result<()> {
+        let bytes = size_of_val(values);
         // SAFETY: both ranges are valid, and the copy has ended when the call returns.
         unsafe { sys::cuMemcpyDtoH_v2(values.as_mut_ptr().cast(), self.range(0, bytes), bytes) }
-            .during("copying from the device")?;
-        Ok(values)
+            .during("copying from the device")
     }
 }
 

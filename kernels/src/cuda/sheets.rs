@@ -51,8 +51,10 @@ impl Sheets for CudaBackend {
     }
 
     fn read_sheet(&mut self, sheet: &Tensor) -> Result<HostRows> {
+        // Not zeros, so that the pages are touched while the device is still busy.
+        let mut bytes = vec![u8::MAX; sheet.rows * sheet.row_bytes()];
         self.await_device()?;
-        let mut bytes: Vec<u8> = sheet.buffer.peek(sheet.rows * sheet.row_bytes())?;
+        sheet.buffer.peek_into(&mut bytes)?;
         if sheet.width < sheet.stride {
             let rows = bytes.chunks_exact(sheet.row_bytes()).map(|row| &row[..sheet.width * sheet.dtype.bytes()]);
             bytes = rows.collect::<Vec<_>>().concat();

@@ -1,7 +1,10 @@
 use flotilla_kernels::{Batch, DeltaShape, DeltaWeights, Dtype, Input, Inspect, Norm, NormKind, Span, StateId, noise};
 
 use crate::sequences::{DRAFTS, SEQUENCES, grow, length_of};
-use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, random};
+use crate::support::{ANY_PAGES, CAPACITY, assert_close_after, cpu, cuda, finish, random};
+
+/// In a chunk: of the queries, keys, values and state, of two triangles and what each multiplies, and two of the result.
+const ROUNDINGS: u8 = 10;
 
 /// From 0.5 to 1.25. The norm's weights and the gates multiply an element's rounding error but not the row's size, which
 /// the tolerance goes by, so normal values would put a few elements past it.
@@ -63,7 +66,7 @@ fn check([key_heads, value_heads, key_size, value_size, taps]: [usize; 5], dtype
         let actual = recur(&mut cuda(dtype, CAPACITY, hopper_paths), shape);
         for (step, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
             let case = format!("step {step}, {shape:?}, {dtype:?}, Hopper's paths {hopper_paths}");
-            assert_close(actual, expected, shape.output_width(), dtype, &case);
+            assert_close_after(ROUNDINGS, actual, expected, shape.output_width(), dtype, &case);
         }
     }
 }

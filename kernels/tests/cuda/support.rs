@@ -13,7 +13,7 @@ pub const EPSILON: f32 = 0.25;
 pub static ANY_PAGES: [PageId; 64] = [PageId(0); 64];
 
 pub fn cpu(capacity: Capacity) -> CpuBackend {
-    CpuBackend::new(capacity, CpuOptions::default()).unwrap()
+    CpuBackend::new(capacity, CpuOptions { threads: 2, ..CpuOptions::default() }).unwrap()
 }
 
 pub fn cuda(dtype: Dtype, capacity: Capacity, hopper_paths: bool) -> CudaBackend {
@@ -91,7 +91,12 @@ pub fn finish<B: Backend>(backend: &mut B) -> Vec<Sampled> {
 /// A result passes through up to four roundings, so each row may be off by three units of rounding in norm, and
 /// one element by sixteen of its own size and the row's.
 pub fn assert_close(actual: &[f32], expected: &[f32], width: usize, dtype: Dtype, case: &str) {
-    let rounding = if dtype == Dtype::Bf16 { 1.0 / 256.0 } else { 1.0 / 2048.0 };
+    assert_close_after(4, actual, expected, width, dtype, case);
+}
+
+/// Errors grow with the root of the number of roundings.
+pub fn assert_close_after(roundings: u8, actual: &[f32], expected: &[f32], width: usize, dtype: Dtype, case: &str) {
+    let rounding = (f32::from(roundings) / 4.0).sqrt() / if dtype == Dtype::Bf16 { 256.0 } else { 2048.0 };
     assert!(!expected.is_empty() && actual.len() == expected.len(), "{case}: lengths");
     for (row, (actual, expected)) in actual.chunks(width).zip(expected.chunks(width)).enumerate() {
         let rms = |squares: f32| (squares / width as f32).sqrt();
