@@ -7,6 +7,11 @@ use half::bf16;
 use super::layout::{Row, RowKind};
 use crate::error::{Error, Result, require};
 
+/// The device waits while pixels are cut.
+const THREADS: usize = 4;
+/// Fewer are not worth a thread.
+const FEWEST_PATCHES: usize = 1024;
+
 /// The shape of a picture or a video, if the model can take it.
 pub fn shape_of(vision: &Vision, media: &Media) -> Result<MediaShape> {
     let shape =
@@ -34,11 +39,25 @@ pub fn levels(vision: &Vision, media: &Media) -> Result<[[f32; 256]; 3]> {
 
 /// Fills `out` with each patch among `rows`, by channel, frame, row and column.
 pub fn cut(vision: &Vision, shape: MediaShape, pixels: &[u8], rows: &[Row], out: &mut Vec<u8>) {
+    let patches: Vec<&Row> = rows.iter().filter(|row| row.kind == RowKind::Patch).collect();
+    let (width, share) = (vision.tower.patches.weight.columns, patches.len().div_ceil(THREADS).max(FEWEST_PATCHES));
+    out.resize(patches.len() * width, 0);
+    std::thread::scope(|scope| {
+        let mut parts = patches.chunks(share).zip(out.chunks_mut(share * width));
+        let own = parts.next();
+        for (patches, out) in parts {
+            scope.spawn(move || cut_patches(vision, shape, pixels, patches, out));
+        }
+        if let Some((patches, out)) = own {
+            cut_patches(vision, shape, pixels, patches, out);
+        }
+    });
+}
+
+fn cut_patches(vision: &Vision, shape: MediaShape, pixels: &[u8], patches: &[&Row], out: &mut [u8]) {
     let (side, depth, pixels) = (vision.patch_size, vision.temporal_patch_size, pixels.as_chunks::<3>().0);
     let (area, frame_area) = (side * side, shape.height * shape.width);
-    let patches = || rows.iter().filter(|row| row.kind == RowKind::Patch);
-    out.resize(patches().count() * 3 * depth * area, 0);
-    for (row, patch) in patches().zip(out.chunks_exact_mut(3 * depth * area)) {
+    for (row, patch) in patches.iter().zip(out.chunks_exact_mut(3 * depth * area)) {
         let (red, rest) = patch.split_at_mut(depth * area);
         let (green, blue) = rest.split_at_mut(depth * area);
         let (first_frame, corner, stride) = match vision.tile_size() {
