@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flotilla_kernels::Backend;
+use flotilla_kernels::Sheets;
 use flotilla_proto::internal::{ExpertUse, ExpertsPrepared, PrepareExperts, report};
 
 use super::{Executor, Phase, Rank, Reporter};
@@ -13,7 +13,7 @@ use crate::loader::Loader;
 /// How often an idle rank looks for experts that have been read.
 const ARRIVAL_INTERVAL: Duration = Duration::from_micros(500);
 
-impl<B: Backend> Executor<'_, B> {
+impl<B: Sheets> Executor<'_, B> {
     pub(super) fn tend_experts(&mut self, reporter: &Reporter) -> Result<()> {
         let (Phase::Ready(_), Some(rank)) = (&self.phase, &mut self.rank) else { return Ok(()) };
         // A GPU's steps would queue behind the copies if these went on for as long as the host has time.
@@ -36,7 +36,7 @@ impl<B: Backend> Executor<'_, B> {
     }
 }
 
-impl<B: Backend> Rank<B> {
+impl<B: Sheets> Rank<B> {
     pub(super) fn arrange_experts(&mut self, loader: &Loader<'_>, holdings: &[Holding]) -> Result<()> {
         let store = Store { backend: &mut self.backend, pool: self.decoder.expert_pool() };
         self.keeper.arrange(store, loader, &self.assignment.architecture, holdings)

@@ -69,7 +69,7 @@ impl Meter {
         let micros = |time: &mut Duration| mem::take(time).as_micros() as u64;
         let (step_counts, step_micros) = self.steps.take();
         let (idle_micros, collective_micros) = (micros(&mut self.idle), self.collective.as_mut().map(micros));
-        Effort { step_counts, step_micros, idle_micros, collective_micros }
+        Effort { step_counts, step_micros, idle_micros, collective_micros, ..Effort::default() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use flotilla_kernels::ExchangeTime;
-use flotilla_proto::internal::{Epoch, Fault, FaultKind, Placement, Report, Step, report};
+use flotilla_proto::internal::{Effort, Epoch, Fault, FaultKind, Placement, Report, Step, report};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::meter::Meter;
@@ -66,7 +66,8 @@ impl Reporter {
         self.send(report::Kind::Heartbeat(activity.heartbeat(last_finished_step)));
         let effort = lock(&self.meter).as_mut().map(|meter| meter.take(Instant::now()));
         if let Some(effort) = effort {
-            self.send(report::Kind::Effort(effort));
+            let (tower_counts, tower_micros) = activity.tower_times.take();
+            self.send(report::Kind::Effort(Effort { tower_counts, tower_micros, ..effort }));
         }
     }
 }
