@@ -13,7 +13,7 @@ use crate::{
     error::{ApiError, ErrorKind},
     generation::{Finish, Identity, Usage},
     metrics::ModelMetrics,
-    request::{Input, ValidRequest},
+    request::{Input, Request, ValidRequest},
     request_id::RequestId,
 };
 
@@ -69,8 +69,12 @@ impl Account {
         self.state().span.as_parent()
     }
 
-    pub fn is_for(&self, model: &str, metrics: &Arc<ModelMetrics>, input: &Input) {
-        let operation = if matches!(input, Input::Chat(_)) { "chat" } else { "text_completion" };
+    pub fn is_for(&self, model: &str, metrics: &Arc<ModelMetrics>, request: &Request) {
+        let operation = match request.input {
+            _ if request.options.embedding.is_some() => "embeddings",
+            Input::Chat(_) => "chat",
+            _ => "text_completion",
+        };
         let mut state = self.state();
         // A request that waits may be prepared again.
         if state.model.replace((model.to_owned(), metrics.clone())).is_none() {
@@ -109,7 +113,7 @@ impl Account {
     /// One of the request's `choices` has reached its end.
     pub fn finished(&self, finish: &Finish, choices: usize) {
         let mut state = self.state();
-        state.finishes.push(if *finish == Finish::Length { "length" } else { "stop" });
+        state.finishes.push(finish.reason());
         if state.finishes.len() == choices {
             state.outcome = Outcome::Completed;
         }

@@ -43,6 +43,7 @@ pub enum ErrorKind {
     TooLarge,
     /// The client stopped sending or reading.
     Stalled,
+    DeadlineExceeded,
     Overloaded,
     Unavailable,
     Internal,
@@ -65,6 +66,7 @@ impl ErrorKind {
             Self::WrongMethod => "method_not_allowed",
             Self::TooLarge => "request_too_large",
             Self::Stalled => "client_stalled",
+            Self::DeadlineExceeded => "deadline_exceeded",
             Self::Overloaded => "overloaded",
             Self::Unavailable => "unavailable",
             Self::Internal => "internal_error",
@@ -77,6 +79,17 @@ impl ApiError {
     pub fn field(param: impl Into<String>, complaint: impl Display) -> Self {
         let param = param.into();
         ErrorKind::Invalid.because(format!("`{param}` {complaint}")).at(param)
+    }
+
+    /// For a protocol that has other names for some fields.
+    pub fn renamed(mut self, names: &[(&str, &str)]) -> Self {
+        for (usual, own) in names {
+            self.message = self.message.replace(&format!("`{usual}`"), &format!("`{own}`"));
+            if self.param.as_deref() == Some(usual) {
+                self.param = Some((*own).to_owned());
+            }
+        }
+        self
     }
 
     pub fn at(self, param: impl Into<String>) -> Self {

@@ -9,18 +9,24 @@ pub mod auth;
 mod balance;
 mod catalog;
 mod error;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod generation;
+mod grammar;
 mod grpc;
 mod http;
 mod limits;
 mod link;
 mod listeners;
+mod media;
 mod metrics;
 mod page;
 mod pool;
+mod reading;
 mod request;
 mod request_id;
 mod service;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -32,7 +38,14 @@ use flotilla_cluster::{Cluster, monitoring::Metrics};
 use tokio_util::sync::CancellationToken;
 
 use crate::{catalog::Metadata, service::Service};
-pub use crate::{error::Error, limits::Limits, listeners::Listeners};
+pub use crate::{
+    error::Error,
+    grammar::worker_compiler,
+    limits::Limits,
+    listeners::Listeners,
+    media::{MediaDomain, MediaLimits},
+    reading::{ReasoningParser, ToolCallParser, check_any_split},
+};
 
 /// The public face of a cluster. Clones are handles on the same router.
 #[derive(Clone)]

@@ -46,9 +46,12 @@ async fn bad_options_are_named_on_both_routes() {
         ("logit_bias", json!({"word": 1})),
         ("logit_bias", json!({"1": 1e39})),
         ("prompt_logprobs", json!(21)),
+        ("guided_regex", json!("a(")),
+        ("priority", json!(0.5)),
+        ("deadline_ms", json!(0)),
         // Known, and not to be ignored.
-        ("response_format", json!({"type": "json_object"})),
-        ("guided_regex", json!("a+")),
+        ("response_format", json!({"type": "structural_tag"})),
+        ("allowed_token_ids", json!([1])),
         ("use_beam_search", json!(true)),
     ];
     beside_a_neighbour("", async |server| {
@@ -67,7 +70,7 @@ async fn bad_options_are_named_on_both_routes() {
 async fn bad_prompts_and_conversations_are_named() {
     let user = |content: Value| json!([{"role": "user", "content": content}]);
     let picture = json!([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]);
-    let tools = json!([{"type": "function", "function": {"name": "f"}}]);
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": 7}}]);
     let rows = [
         (COMPLETIONS, json!({}), "prompt"),
         (COMPLETIONS, json!({"prompt": []}), "prompt"),

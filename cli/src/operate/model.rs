@@ -143,7 +143,7 @@ impl Update {
             );
             spec.aliases = aliases.to_vec();
         }
-        self.placement.applied_to(spec)
+        self.placement.applied_to(self.options.with_parsers(spec))
     }
 }
 

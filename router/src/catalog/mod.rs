@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 pub use follower::{follow, unix_time};
 pub use loader::Metadata;
-pub use model::Model;
+pub use model::{Model, read_tokens};
 
 use crate::{
     error::{ApiResult, ErrorKind, excerpt},
     link::News,
+    media::{Policy, Target},
     pool::{Load, Pool},
+    reading::Parsers,
 };
 
 pub struct Catalog {
@@ -28,6 +30,7 @@ pub struct Entry {
     /// Its served name, then its aliases.
     names: Vec<String>,
     created: i64,
+    pub parsers: Parsers,
     /// The one that the operator asked for, then any that replicas still run.
     versions: Vec<Version>,
 }
@@ -41,6 +44,7 @@ pub struct Version {
     context: Option<u32>,
     /// The cluster has given up on it.
     is_hopeless: bool,
+    policy: Policy,
 }
 
 /// A model as clients see it.
@@ -140,6 +144,10 @@ impl Version {
     /// The most tokens of a prompt and its answer together.
     pub fn context_length(&self) -> ApiResult<u32> {
         Ok(self.context.unwrap_or(self.model()?.context_length))
+    }
+
+    pub fn target(&self) -> ApiResult<Target> {
+        Ok(Target { model: self.model()?.clone(), context: self.context_length()?, policy: self.policy })
     }
 
     /// Or why it cannot take a request now.

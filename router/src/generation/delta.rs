@@ -2,6 +2,8 @@
 
 use flotilla_proto::internal::Logprobs;
 
+use crate::reading::Aside;
+
 /// JSON has no infinity, and this is what OpenAI reports in its place.
 const LEAST_LOGPROB: f32 = -9999.0;
 
@@ -11,7 +13,10 @@ pub struct Delta {
     /// In a choice's first delta.
     pub opening: Option<Opening>,
     pub text: String,
+    /// A chat's reasoning and tool calls, which are not in its text.
+    pub aside: Aside,
     pub tokens: Vec<u32>,
+    pub reasoning_tokens: u32,
     /// When asked for, one for each token, after those of an echoed prompt.
     pub logprobs: Vec<ScoredToken>,
     /// In a choice's last delta.
@@ -23,6 +28,8 @@ pub struct Opening {
     pub cached_tokens: u32,
     /// When asked for, one for each token of the prompt.
     pub prompt_logprobs: Vec<ScoredToken>,
+    /// For an embedding: the sum of the pooled rows.
+    pub row_sum: Vec<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +49,8 @@ pub enum Finish {
     StopToken(u32),
     StopString(String),
     Length,
+    /// Any end but `Length`, of an answer with calls.
+    ToolCalls,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -49,6 +58,7 @@ pub struct Usage {
     pub prompt_tokens: u32,
     pub cached_tokens: u32,
     pub completion_tokens: u32,
+    pub reasoning_tokens: u32,
 }
 
 impl Delta {
@@ -56,9 +66,22 @@ impl Delta {
     pub fn append(&mut self, next: Self) {
         self.opening = self.opening.take().or(next.opening);
         self.text.push_str(&next.text);
+        self.aside.append(next.aside);
         self.tokens.extend(next.tokens);
+        self.reasoning_tokens += next.reasoning_tokens;
         self.logprobs.extend(next.logprobs);
         self.finish = next.finish;
+    }
+}
+
+impl Finish {
+    /// As OpenAI calls it.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::EndToken | Self::StopToken(_) | Self::StopString(_) => "stop",
+            Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
+        }
     }
 }
 

@@ -1,8 +1,10 @@
 //! Runs a valid request on a replica, as the one stream of events that both protocols read.
 
 mod choice;
+mod deadline;
 mod delta;
 mod relay;
+mod supplies;
 mod upstream;
 
 use std::{sync::Arc, time::Duration};
@@ -64,7 +66,9 @@ impl Generation {
     ) -> ApiResult<Self> {
         let (request, metrics) = (Arc::new(request), pool.metrics.clone());
         let open = |index| Upstream::open(pool.clone(), account.clone(), request.clone(), index, arrival);
-        let upstreams = try_join_all((0..request.choices() as u32).map(open)).await?;
+        let allowed = request.deadline;
+        let upstreams =
+            deadline::within(allowed, arrival, try_join_all((0..request.choices() as u32).map(open))).await?;
         let usage = Usage { prompt_tokens: request.prompt_tokens() as u32, ..Usage::default() };
         account.accepted(&identity, &request);
         metrics.requests.inc();
@@ -84,7 +88,9 @@ impl Generation {
             }
         });
         let (sender, deltas) = mpsc::channel(relay::QUEUED_DELTAS);
-        let relay = tokio::spawn(async move { relay::relay(counted, &sender, reader_patience).await });
+        let relay = tokio::spawn(async move {
+            deadline::within(allowed, arrival, relay::relay(counted, &sender, reader_patience)).await
+        });
         let (account, metrics) = (account.clone(), pool.metrics.clone());
         let openings = vec![(0, u32::MAX); request.prompts.len()];
         Ok(Self { identity, request, usage, openings, account, metrics, deltas, relay: Some(relay) })
@@ -94,6 +100,7 @@ impl Generation {
     pub async fn next(&mut self) -> ApiResult<Option<Delta>> {
         if let Some(delta) = self.deltas.recv().await {
             self.usage.completion_tokens += delta.tokens.len() as u32;
+            self.usage.reasoning_tokens += delta.reasoning_tokens;
             if let Some(opening) = &delta.opening {
                 self.note_cached(delta.index, opening.cached_tokens);
             }
@@ -129,6 +136,14 @@ impl Generation {
             choices[delta.index as usize].append(delta);
         }
         Ok(choices)
+    }
+
+    /// One for each prompt, if the request is for embeddings.
+    pub async fn embeddings(&mut self) -> ApiResult<Vec<Vec<f32>>> {
+        let Some(embedding) = self.request.embedding else { return Ok(Vec::new()) };
+        let sums = self.collect().await?.into_iter().map(|delta| delta.opening.unwrap_or_default().row_sum);
+        let vectors = sums.zip(&self.request.prompts).map(|(sum, prompt)| embedding.vector(sum, prompt.tokens.len()));
+        vectors.collect::<ApiResult<_>>().inspect_err(|error| self.account.failed(error))
     }
 
     /// The prompt's ids, if the client asked for them and this delta is the one to carry them.

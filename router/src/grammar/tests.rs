@@ -109,7 +109,7 @@ fn terminals_are_measured_as_llguidance_writes_them_out() {
             (0..40).map(link).collect::<String>()
         ))
     };
-    for uses in ["@@", "\"\\\"#\"i @ /\\/\"/ @", "@ # one\n\n  | @", "%regex {\n\"substring_chars\": \"#\"\n} @ @"] {
+    for uses in ["@ @", "\"\\\"#\"i @ /\\/\"/ @", "@ # one\n\n  | @", "%regex {\n\"substring_chars\": \"#\"\n} @ @"] {
         assert!(doubling(uses).unwrap() > 1 << 40, "{uses}");
     }
     for uses in ["@", "@ \"@\" /@/ // @ @", "@\n%ignore @"] {

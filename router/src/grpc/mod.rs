@@ -1,7 +1,10 @@
 //! The public gRPC API, with reflection and health.
 
-mod input;
+mod constraint;
+pub mod input;
 mod output;
+mod parts;
+mod tools;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -185,6 +188,15 @@ impl Inference for Api {
         self.respond(self.streamed(call, input::completion).await)
     }
 
+    async fn embed(&self, call: Request<v1::EmbedRequest>) -> Outcome<v1::EmbedResponse> {
+        let reply = async {
+            let mut generation = self.start(call, input::embedding).await?;
+            let vectors = generation.embeddings().await?;
+            Ok(output::embedded(&generation, vectors))
+        };
+        self.respond(reply.await)
+    }
+
     async fn list_models(&self, _: Request<v1::ListModelsRequest>) -> Outcome<v1::ListModelsResponse> {
         Ok(Response::new(v1::ListModelsResponse { models: self.0.models().into_iter().map(output::model).collect() }))
     }
@@ -194,8 +206,8 @@ impl Inference for Api {
     }
 
     async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> Outcome<v1::TokenizeResponse> {
-        let job = |service: &Service, message| service.tokenize(input::tokenize(message)?).map(output::tokenized);
-        self.respond(self.work_on(call, job).await)
+        let body = self.0.waiting_room.reserve(call.get_ref().encoded_len()).map_err(|error| self.status(error))?;
+        self.respond(self.0.tokenize(body, |_| input::tokenize(call.into_inner()), output::tokenized).await)
     }
 
     async fn detokenize(&self, call: Request<v1::DetokenizeRequest>) -> Outcome<v1::DetokenizeResponse> {

@@ -7,6 +7,7 @@ use crate::{
     catalog::{Model, ModelCard},
     error::{ApiError, ErrorKind},
     generation::{Delta, Finish, Generation, ScoredToken, Usage},
+    reading::ToolCall,
     request::Tokenized,
 };
 
@@ -40,13 +41,17 @@ fn choice(generation: &Generation, delta: Delta) -> v1::Choice {
     let (finish_reason, stop_reason) = match delta.finish {
         None => (FinishReason::Unspecified, None),
         Some(Finish::Length) => (FinishReason::Length, None),
+        Some(Finish::ToolCalls) => (FinishReason::ToolCalls, None),
         Some(Finish::EndToken) => (FinishReason::Stop, None),
         Some(Finish::StopToken(id)) => (FinishReason::Stop, Some(StopReason::StopTokenId(id))),
         Some(Finish::StopString(text)) => (FinishReason::Stop, Some(StopReason::StopString(text))),
     };
+    let call = |ToolCall { id, name, arguments, .. }| v1::ToolCall { id, name, arguments };
     v1::Choice {
         index: delta.index,
         text: delta.text,
+        reasoning_content: delta.aside.reasoning,
+        tool_calls: delta.aside.calls.into_iter().map(call).collect(),
         finish_reason: finish_reason.into(),
         stop_reason,
         token_ids: if request.return_token_ids { delta.tokens } else { Vec::new() },
@@ -69,8 +74,15 @@ fn logprobs(model: &Model, tokens: &[ScoredToken]) -> Vec<v1::TokenLogprobs> {
 }
 
 fn counts(usage: Usage) -> v1::Usage {
-    let Usage { prompt_tokens, cached_tokens, completion_tokens } = usage;
-    v1::Usage { prompt_tokens, completion_tokens, total_tokens: usage.total_tokens(), cached_tokens }
+    let Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens } = usage;
+    v1::Usage { prompt_tokens, completion_tokens, total_tokens: usage.total_tokens(), cached_tokens, reasoning_tokens }
+}
+
+pub fn embedded(generation: &Generation, vectors: Vec<Vec<f32>>) -> v1::EmbedResponse {
+    let v1::CompleteResponse { id, model, created, usage, .. } =
+        Reply::new(generation, Vec::new(), Some(generation.usage));
+    let embeddings = vectors.into_iter().map(|values| v1::Embedding { values }).collect();
+    v1::EmbedResponse { id, model, created, embeddings, usage }
 }
 
 pub fn model(ModelCard { id, created, max_model_len }: ModelCard) -> v1::Model {
@@ -87,6 +99,7 @@ pub fn status(ApiError { kind, message, .. }: ApiError) -> Status {
         ErrorKind::Unauthenticated => Code::Unauthenticated,
         ErrorKind::UnknownModel => Code::NotFound,
         ErrorKind::UnknownRoute | ErrorKind::WrongMethod => Code::Unimplemented,
+        ErrorKind::DeadlineExceeded => Code::DeadlineExceeded,
         ErrorKind::TooLarge => Code::OutOfRange,
         ErrorKind::Stalled => Code::Aborted,
         ErrorKind::Overloaded => Code::ResourceExhausted,

@@ -1,7 +1,8 @@
 //! OpenAI's HTTP API, with vLLM's extensions.
 
+pub mod embeddings;
 mod farewell;
-mod input;
+pub mod input;
 mod output;
 mod socket;
 
@@ -27,7 +28,7 @@ use tower_http::cors::{AllowHeaders, CorsLayer};
 pub use self::farewell::Farewell;
 use self::{
     input::Fields,
-    output::{Delivery, Endpoint, Presentation},
+    output::{Endpoint, Shape},
 };
 use crate::{
     Error,
@@ -74,6 +75,9 @@ pub async fn serve(
     let routes = Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(complete))
+        .route("/v1/embeddings", post(embeddings::embed))
+        .route("/v1/responses", post(respond))
+        .route("/generate", post(generate_natively).put(generate_natively))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*id}", get(get_model))
         .route("/tokenize", post(tokenize))
@@ -98,39 +102,45 @@ fn is_open(path: &str) -> bool {
 }
 
 async fn chat(State(service): Shared, request: Request) -> ApiResult<Response> {
-    generate(service, request, Endpoint::Chat, input::chat).await
+    generate(service, request, |fields| Ok((input::chat(fields)?, input::presentation(fields, Endpoint::Chat)?))).await
 }
 
 async fn complete(State(service): Shared, request: Request) -> ApiResult<Response> {
-    generate(service, request, Endpoint::Completion, input::completion).await
+    generate(service, request, |fields| {
+        Ok((input::completion(fields)?, input::presentation(fields, Endpoint::Completion)?))
+    })
+    .await
 }
 
-async fn generate(
+async fn respond(State(service): Shared, request: Request) -> ApiResult<Response> {
+    generate(service, request, input::responses).await
+}
+
+async fn generate_natively(State(service): Shared, request: Request) -> ApiResult<Response> {
+    generate(service, request, input::generate).await
+}
+
+async fn generate<S: Shape>(
     service: Arc<Service>,
     request: Request,
-    endpoint: Endpoint,
-    read: fn(&mut Fields) -> ApiResult<request::Request>,
+    read: fn(&mut Fields) -> ApiResult<(request::Request, S)>,
 ) -> ApiResult<Response> {
     let account = Account::open("http", request.headers(), request.extensions());
     let (body, reservation) = input::read_body(request, &service).await.inspect_err(|error| account.failed(error))?;
-    let arrival = Arrival::new(&service, account, reservation, move |service| {
-        let mut fields = input::parse(&body, &service.limits)?;
-        let presentation = input::presentation(&mut fields, endpoint)?;
-        Ok((read(&mut fields)?, presentation))
-    });
-    let (prepared, presentation): (_, Presentation) = arrival.prepare().await?;
+    let arrival =
+        Arrival::new(&service, account, reservation, move |service| read(&mut input::parse(&body, &service.limits)?));
+    let (prepared, shape) = arrival.prepare().await.map_err(|error| error.renamed(S::FIELD_NAMES))?;
     let start = arrival.start(prepared).boxed();
-    match presentation.delivery {
-        Delivery::Whole => output::whole(start.await?, presentation).await,
-        Delivery::Streamed(_) => output::stream(service, start, presentation).await,
+    match shape.is_streamed() {
+        false => output::whole(start.await?, shape).await,
+        true => output::stream(service, start, shape).await,
     }
 }
 
 async fn tokenize(State(service): Shared, request: Request) -> ApiResult<Response> {
-    answer(&service, request, |service, mut fields| {
-        Ok(output::tokenized(&service.tokenize(input::tokenize(&mut fields)?)?))
-    })
-    .await
+    let (body, reservation) = input::read_body(request, &service).await?;
+    let read = move |service: &Service| input::tokenize(&mut input::parse(&body, &service.limits)?);
+    service.tokenize(reservation, read, |tokenized| output::tokenized(&tokenized)).await
 }
 
 async fn detokenize(State(service): Shared, request: Request) -> ApiResult<Response> {
@@ -164,7 +174,8 @@ fn describe(ModelCard { id, created, max_model_len }: &ModelCard) -> Value {
 }
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {
-    let routes = "/v1/chat/completions, /v1/completions, /v1/models, /tokenize and /detokenize";
+    let routes = "/v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings, /v1/models, /generate, \
+        /tokenize and /detokenize";
     ErrorKind::UnknownRoute.because(format!("there is no {method} {}. The API has {routes}", excerpt(uri.path())))
 }
 

@@ -10,7 +10,10 @@ use crate::{
 };
 
 const EFFORT: &str = "reasoning_effort";
-const STANDARD_ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+/// Qwen's name for the variable that turns thinking on, and DeepSeek's.
+const THINKING_SWITCHES: [(&str, &str); 2] =
+    [("enable_thinking", "enable_thinking"), ("thinking", "thinking is defined")];
+const STANDARD_ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
 
 impl Chat {
     pub(super) fn render(mut self, model: &Model) -> ApiResult<String> {
@@ -30,6 +33,12 @@ impl Chat {
         }
         match self.reasoning_effort {
             Some(effort) if template.mentions(EFFORT) => drop(self.variables.entry(EFFORT).or_insert(effort.into())),
+            Some(effort)
+                if let Some((name, _)) = THINKING_SWITCHES.iter().find(|(_, sign)| template.mentions(sign)) =>
+            {
+                self.variables.entry(*name).or_insert((effort != "none").into());
+            }
+            Some(effort) if effort == "none" && !template.mentions("think") => {}
             Some(_) => return Err(ApiError::field(EFFORT, "has no effect on this model's template. Leave it out")),
             None => {}
         }
@@ -63,7 +72,7 @@ fn normalise_message(message: &mut Value, template: &ChatTemplate) -> Result<(),
     if !STANDARD_ROLES.contains(&role) && !is_named() {
         return fault(".role", format!("is `{}`, but must be one of: {}", excerpt(role), STANDARD_ROLES.join(", ")));
     }
-    let may_be_empty = matches!(role, "assistant" | "tool");
+    let may_be_empty = matches!(role, "assistant" | "tool" | "function");
     match fields.get_mut("content") {
         Some(Value::String(_)) => {}
         Some(Value::Array(parts)) => {
@@ -72,10 +81,16 @@ fn normalise_message(message: &mut Value, template: &ChatTemplate) -> Result<(),
             }
         }
         Some(Value::Null) | None if may_be_empty => {}
-        _ => return fault(".content", "must be a string or an array of text parts"),
+        _ => return fault(".content", "must be a string or an array of content parts"),
     }
-    if let Some(name) = ["audio", "function_call"].iter().find(|&&name| fields.contains_key(name)) {
-        return fault(format!(".{name}"), "is not supported");
+    if fields.contains_key("audio") {
+        return fault(".audio", "is not supported");
+    }
+    if let Some(function) = fields.shift_remove("function_call") {
+        fields.entry("tool_calls").or_insert(json!([{"type": "function", "function": function}]));
+    }
+    if let Some(reasoning) = fields.get("reasoning").filter(|_| template.mentions("reasoning_content")).cloned() {
+        fields.entry("reasoning_content").or_insert(reasoning);
     }
     normalise_tool_calls(fields)
 }
@@ -84,14 +99,17 @@ fn normalise_part(part: &mut Value) -> Result<(), String> {
     let text = match part.get("type").and_then(Value::as_str) {
         _ if part.is_string() => Some(part.take()),
         Some("text" | "input_text" | "output_text") | None => part.get_mut("text").map(Value::take),
+        // These are all that is left of pictures and videos by now.
+        Some("image" | "video") => return Ok(()),
         Some("refusal") => part.get_mut("refusal").map(Value::take),
-        Some(kind) => return Err(format!("has the type `{}`, but only text is supported", excerpt(kind))),
+        Some(kind) => {
+            return Err(format!("has the type `{}`, but only text, pictures and video are supported", excerpt(kind)));
+        }
     };
     *part = json!({"type": "text", "text": text.filter(Value::is_string).ok_or("must have a string as its `text`")?});
     Ok(())
 }
 
-/// The API carries a call's arguments as JSON text, and templates expect an object.
 fn normalise_tool_calls(message: &mut Map<String, Value>) -> Result<(), Fault> {
     let Some(calls) = message.get_mut("tool_calls") else { return Ok(()) };
     let Value::Array(calls) = calls else { return fault(".tool_calls", "must be an array") };
@@ -100,12 +118,11 @@ fn normalise_tool_calls(message: &mut Map<String, Value>) -> Result<(), Fault> {
             return fault(format!(".tool_calls[{index}].function"), "must be an object with a `name`");
         };
         let arguments = &mut function["arguments"];
-        match arguments.as_str().map(str::trim) {
-            Some("") => *arguments = json!({}),
-            // What a model wrote may not be JSON, and is then replayed as it was.
-            Some(text) if let Ok(parsed) = serde_json::from_str(text) => *arguments = parsed,
-            None if arguments.is_null() => *arguments = json!({}),
-            _ => {}
+        if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
+            *arguments = json!({});
+        }
+        if call.get("type").is_none() {
+            call["type"] = json!("function");
         }
     }
     Ok(())

@@ -2,6 +2,8 @@
 //! Numbers are wide here, so that each range is checked in one place.
 
 mod conversation;
+mod embedded;
+mod embedding;
 mod prompt;
 mod sampling;
 mod tokenize;
@@ -9,8 +11,16 @@ mod valid;
 
 use serde_json::{Map, Value};
 
+pub use embedded::Embedded;
+pub use embedding::{Embedding, EmbeddingOptions};
 pub use tokenize::{TokenizeInput, TokenizeRequest, Tokenized};
 pub use valid::{ValidPrompt, ValidRequest};
+
+use crate::{
+    MediaLimits,
+    error::ApiResult,
+    media::{MediaInput, Parts, Target},
+};
 
 pub struct Request {
     pub model: Option<String>,
@@ -20,24 +30,36 @@ pub struct Request {
 
 pub enum Input {
     Chat(Chat),
-    Prompts { prompts: Vec<Prompt>, echo: bool },
+    Prompts {
+        prompts: Vec<Prompt>,
+        echo: bool,
+    },
+    /// A text whose placeholders stand for these content parts, which the client gave as `field`.
+    Illustrated {
+        text: String,
+        parts: Vec<Value>,
+        field: &'static str,
+    },
 }
 
 pub enum Prompt {
     Text(String),
     Tokens(Vec<i64>),
+    Embedded(Embedded),
 }
 
 #[derive(Default)]
 pub struct Chat {
     /// In OpenAI's form, not yet checked.
     pub messages: Vec<Value>,
-    /// Described to the model, which is not to call them.
+    /// An array in OpenAI's form, not yet checked.
     pub tools: Option<Value>,
+    pub wishes: crate::reading::Wishes,
     pub variables: Map<String, Value>,
     pub reasoning_effort: Option<String>,
     pub add_generation_prompt: Option<bool>,
     pub continue_final_message: bool,
+    pub media: MediaInput,
 }
 
 /// `None` takes the default.
@@ -68,6 +90,14 @@ pub struct Options {
     pub cache_salt: String,
     pub forced_token_ids: Vec<i64>,
     pub return_token_ids: bool,
+    pub constraint: Option<crate::grammar::Constraint>,
+    /// The request wants a vector for each prompt, and no answer.
+    pub embedding: Option<EmbeddingOptions>,
+    pub priority: i64,
+    pub deadline_ms: Option<i64>,
+    /// A route's own, in place of those of a chat or a completion.
+    pub default_max_tokens: Option<u32>,
+    pub id_prefix: Option<&'static str>,
 }
 
 impl Input {
@@ -75,7 +105,16 @@ impl Input {
     fn field(&self) -> &'static str {
         match self {
             Self::Chat(_) => "messages",
-            Self::Prompts { .. } => "prompt",
+            Self::Prompts { .. } | Self::Illustrated { .. } => "prompt",
+        }
+    }
+
+    /// Must come before the request is validated. It may block.
+    pub fn take_parts(&mut self, target: &Target, limits: &MediaLimits) -> ApiResult<Parts> {
+        match self {
+            Self::Chat(chat) => Parts::of_chat(chat, target, limits),
+            Self::Prompts { .. } => Ok(Parts::default()),
+            Self::Illustrated { parts, field, .. } => Parts::of_list(&std::mem::take(parts), field, target, limits),
         }
     }
 }

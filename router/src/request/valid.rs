@@ -1,19 +1,24 @@
 //! A request that has passed every check. Nothing behind this point knows which protocol carried it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use flotilla_proto::internal::{MAX_TOP_LOGPROBS, Sampling};
+use futures::future::try_join_all;
 
 use super::{
-    Input, Options, Prompt, Request,
-    prompt::PromptRules,
-    sampling::{at_most, count, sampling},
+    Embedding, Input, Options, Prompt, Request,
+    embedding::keep_first,
+    prompt::{PromptRules, prefixes},
+    sampling::{at_most, check_with_grammar, count, sampling},
 };
 use crate::{
     Limits,
     balance::Prefixes,
     catalog::Model,
     error::{ApiError, ApiResult, ErrorKind},
+    grammar::{self, Constraint},
+    media::{Attached, Planned},
+    reading::Reading,
     text::{SpecialTokens, StopStrings},
 };
 
@@ -39,6 +44,12 @@ pub struct ValidRequest {
     /// The alternatives that the client wants with the prompt's logprobs, apart from an echo.
     pub prompt_logprobs: Option<u32>,
     pub return_token_ids: bool,
+    /// In Lark; empty if the answer is free.
+    pub grammar: String,
+    pub reading: Reading,
+    pub embedding: Option<Embedding>,
+    pub priority: i64,
+    pub deadline: Option<Duration>,
 }
 
 pub struct ValidPrompt {
@@ -47,6 +58,10 @@ pub struct ValidPrompt {
     pub seed: u64,
     pub echo: Option<Echo>,
     pub prefixes: Prefixes,
+    /// Those before the generation prompt; 0 outside a chat.
+    pub conversation_tokens: u32,
+    /// In the order of their tokens.
+    pub media: Vec<Attached>,
 }
 
 pub struct Echo {
@@ -64,10 +79,19 @@ impl Echo {
 }
 
 impl ValidRequest {
-    /// Renders and tokenises, so it may take a while.
-    pub fn new(request: Request, model: Arc<Model>, context: u32, limits: &Limits) -> ApiResult<Self> {
+    /// Renders and tokenises, so it may take a while. With `planned` pictures, [`Self::identify_media`] must follow.
+    pub fn new(
+        request: Request,
+        planned: &[Arc<Planned>],
+        model: Arc<Model>,
+        context: u32,
+        limits: &Limits,
+    ) -> ApiResult<Self> {
         let Request { input, mut options, .. } = request;
         let (field, is_chat) = (input.field(), matches!(input, Input::Chat(_)));
+        let embedding = Embedding::new(&options, &model)?;
+        let field = if embedding.is_some() && !is_chat { "input" } else { field };
+        let deadline = count("deadline_ms", options.deadline_ms, 1..=u32::MAX, "")?;
         let n = count("n", options.n, 1..=limits.max_n, " (--max-n)")?.unwrap_or(1);
         let most_alternatives = limits.max_logprobs.min(MAX_TOP_LOGPROBS as u32);
         let alternatives = |field, value| count(field, value, 0..=most_alternatives, " (--max-logprobs)");
@@ -78,17 +102,38 @@ impl ValidRequest {
         if options.cache_salt.len() > MAX_SALT_BYTES {
             return Err(ApiError::field("cache_salt", format!("may have at most {MAX_SALT_BYTES} bytes")));
         }
-        let max_tokens = max_tokens(&options, i64::from(is_chat && prompt_logprobs.is_none()), context)?;
+        let max_tokens =
+            max_tokens(&options, i64::from(is_chat && prompt_logprobs.is_none() && embedding.is_none()), context)?;
         let keep_last = keep_last(&options, context, max_tokens)?;
 
+        let mut reading = match &input {
+            Input::Chat(chat) if embedding.is_none() => Reading::new(chat, &model, options.constraint.is_some())?,
+            _ => Reading::default(),
+        };
         let (prompts, echo, default_max_tokens) = match input {
             Input::Chat(chat) => {
                 let longest = model.defaults.max_new_tokens.unwrap_or(u32::MAX);
-                (vec![Prompt::Text(chat.render(&model)?)], false, longest)
+                let text = chat.render(&model)?;
+                reading.follow(&text);
+                (vec![Prompt::Text(text)], false, longest)
             }
             Input::Prompts { prompts, echo } => (prompts, echo, DEFAULT_COMPLETION_TOKENS),
+            Input::Illustrated { text, .. } => (vec![Prompt::Text(text)], false, DEFAULT_COMPLETION_TOKENS),
         };
-        check_choices(prompts.len(), n)?;
+        check_choices(field, prompts.len(), n)?;
+        if (echo || prompt_logprobs.is_some()) && prompts.iter().any(|prompt| matches!(prompt, Prompt::Embedded(_))) {
+            let name = if echo { "echo" } else { "prompt_logprobs" };
+            return Err(ApiError::field(name, "needs a prompt of tokens, and this one is given as embeddings"));
+        }
+        let constraint = options.constraint.take();
+        constraint.iter().try_for_each(|constraint| constraint.check_depth(limits.max_json_depth))?;
+        let grammar_field =
+            reading.enforced_field().or(constraint.as_ref().map(|it| &*it.field)).unwrap_or_default().to_owned();
+        let lark = reading.grammar(constraint.map(Constraint::lark).transpose()?, &model)?;
+        if let Some(lark) = &lark {
+            check_with_grammar(&options, &sampling, &grammar_field)?;
+            grammar::check(lark, &grammar_field, &model)?;
+        }
         let rules = PromptRules {
             model: &model,
             field,
@@ -98,10 +143,19 @@ impl ValidRequest {
             keep_last,
             cache_salt: &options.cache_salt,
             max_tokens,
-            default_max_tokens: default_max_tokens.max(sampling.min_tokens),
+            default_max_tokens: options.default_max_tokens.unwrap_or(default_max_tokens).max(sampling.min_tokens),
             seed: options.seed.filter(|&seed| seed != RANDOM_SEED).map(i64::cast_unsigned),
+            is_chat,
+            planned,
         };
-        let prompts = prompts.into_iter().map(|prompt| rules.apply(prompt)).collect::<ApiResult<Vec<_>>>()?;
+        let shorten = |prompt| match keep_last.filter(|_| embedding.is_some()) {
+            Some(_) if !planned.is_empty() => {
+                Err(ApiError::field("truncate_prompt_tokens", "cannot cut an input with pictures"))
+            }
+            Some(kept) => keep_first(undisguised(prompt, &model), kept, rules.add_special_tokens, &model),
+            None => Ok(prompt),
+        };
+        let prompts = prompts.into_iter().map(|prompt| rules.apply(shorten(prompt)?)).collect::<ApiResult<Vec<_>>>()?;
         let room = prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0);
         count("min_tokens", options.min_tokens, 0..=room, " (the most that the answer may have)")?;
 
@@ -112,6 +166,7 @@ impl ValidRequest {
             sampling: Sampling {
                 logprobs,
                 prompt_logprobs: prompt_logprobs.max(logprobs.filter(|_| echo)),
+                pooling: embedding.map(|embedding| embedding.pooling).unwrap_or_default().into(),
                 ..sampling
             },
             cache_salt: options.cache_salt,
@@ -120,8 +175,22 @@ impl ValidRequest {
             special_tokens: if keeps_special_tokens { SpecialTokens::Keep } else { SpecialTokens::Skip },
             prompt_logprobs,
             return_token_ids: options.return_token_ids,
+            grammar: lark.unwrap_or_default(),
+            reading,
+            embedding,
+            priority: options.priority,
+            deadline: deadline.map(|milliseconds| Duration::from_millis(milliseconds.into())),
             model,
         })
+    }
+
+    /// Decodes the pictures, since the caches know them by their pixels.
+    pub async fn identify_media(&mut self) -> ApiResult<()> {
+        for prompt in &mut self.prompts {
+            try_join_all(prompt.media.iter_mut().map(Attached::identify)).await?;
+            prompt.prefixes = prefixes(&self.model, &prompt.tokens, &self.cache_salt, &prompt.media);
+        }
+        Ok(())
     }
 
     pub fn choices(&self) -> usize {
@@ -140,7 +209,8 @@ impl ValidRequest {
     /// What its sequences hold while they wait.
     pub fn waiting_bytes(&self) -> usize {
         let tokens = self.prompt_tokens() * self.n as usize + self.sampling.forced_tokens.len() * self.choices();
-        tokens * size_of::<u32>()
+        let files: usize = self.prompts.iter().flat_map(|prompt| &prompt.media).map(Attached::bytes).sum();
+        files + tokens * size_of::<u32>() + self.grammar.len() * self.choices()
     }
 }
 
@@ -168,11 +238,19 @@ fn keep_last(options: &Options, context: u32, max_tokens: Option<u32>) -> ApiRes
     Ok(kept.map(|kept| kept as usize))
 }
 
-fn check_choices(prompts: usize, n: u32) -> ApiResult<()> {
+/// For a chat's text that is tokenised apart from the picture markup.
+fn undisguised(prompt: Prompt, model: &Model) -> Prompt {
+    match (prompt, &model.sight) {
+        (Prompt::Text(text), Ok(sight)) => Prompt::Text(sight.markup.undisguise(text)),
+        (prompt, _) => prompt,
+    }
+}
+
+fn check_choices(field: &str, prompts: usize, n: u32) -> ApiResult<()> {
     match prompts * n as usize {
-        0 => Err(ApiError::field("prompt", "must not be empty")),
+        0 => Err(ApiError::field(field, "must not be empty")),
         choices if choices > MAX_CHOICES.max(n as usize) => Err(ApiError::field(
-            "prompt",
+            field,
             format!("and `n` ask for {choices} answers, and one request may ask for {MAX_CHOICES}. Split it"),
         )),
         _ => Ok(()),

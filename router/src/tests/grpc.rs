@@ -30,6 +30,7 @@ async fn a_chat_asks_the_coordinator_for_the_same_as_over_http() {
             forced_token_ids: ids("é!"),
             ..Default::default()
         }),
+        ..Default::default()
     };
     let whole = client.chat(request.clone()).await.unwrap().into_inner();
     let over_grpc = stage.coordinator.calls().pop().unwrap();

@@ -3,10 +3,14 @@
 mod answers;
 mod failures;
 mod grpc;
+mod manual;
 mod models;
 mod refusals;
+mod responses;
 mod resuming;
 mod scripted;
+mod sglang;
+pub mod tools;
 
 use std::{fs, net::SocketAddr, time::Duration};
 

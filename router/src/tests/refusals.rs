@@ -32,10 +32,10 @@ async fn a_bad_field_is_named_and_reaches_no_replica() {
         (json!({"messages": [{"role": "assistant", "tool_calls": [1]}]}), "messages[0].tool_calls[0].function"),
         (json!({"messages": picture}), "messages[0].content[0]"),
         (json!({"continue_final_message": true, "add_generation_prompt": true}), "continue_final_message"),
-        (json!({"tools": [{"type": "function"}]}), "tools"),
+        (json!({"tools": [{"type": "function"}]}), "tools[0].function"),
         (json!({"tool_choice": "required"}), "tool_choice"),
-        (json!({"response_format": {"type": "json_object"}}), "response_format"),
-        (json!({"guided_regex": "a+"}), "guided_regex"),
+        (json!({"response_format": {"type": "yaml"}}), "response_format.type"),
+        (json!({"guided_regex": "(a+"}), "guided_regex"),
         (json!({"reasoning_effort": "high"}), "reasoning_effort"),
         (json!({"best_of": 2}), "best_of"),
     ] {

@@ -29,10 +29,14 @@ impl Detokenizer {
 
     /// Appends to `text` the characters that this token completes.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32, text: &mut String) {
-        let Some(piece) = tokenizer.vocabulary.piece(id) else { return };
-        if piece.is_special && self.special_tokens == SpecialTokens::Skip {
-            return;
+        if self.special_tokens == SpecialTokens::Keep || !tokenizer.is_special(id) {
+            self.keep(tokenizer, id, text);
         }
+    }
+
+    /// The same, even for a special token.
+    pub fn keep(&mut self, tokenizer: &Tokenizer, id: u32, text: &mut String) {
+        let Some(piece) = tokenizer.vocabulary.piece(id) else { return };
         let is_first = std::mem::take(&mut self.at_start);
         if self.unfinished.is_empty()
             && let Ok(whole) = str::from_utf8(&piece.bytes)

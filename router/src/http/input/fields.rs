@@ -23,6 +23,16 @@ impl Fields {
         Self { prefix: String::new(), values }
     }
 
+    /// An object that lies at `path`.
+    pub fn within(path: &str, values: Map<String, Value>) -> Self {
+        Self { prefix: format!("{path}."), values }
+    }
+
+    /// The field's name as errors give it.
+    pub fn path(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
     pub fn peek(&self, name: &str) -> Option<&Value> {
         self.values.get(name).filter(|value| !value.is_null())
     }
@@ -31,13 +41,13 @@ impl Fields {
         let value = self.values.get_mut(name).map(Value::take).filter(|value| !value.is_null());
         value.map(T::from_json).transpose().map_err(|misfit| {
             let complaint = format!("must be {}, but has {}", T::EXPECTED, describe(&misfit));
-            ApiError::field(format!("{}{name}", self.prefix), complaint)
+            ApiError::field(self.path(name), complaint)
         })
     }
 
     pub fn required<T: FromJson>(&mut self, name: &str) -> ApiResult<T> {
-        let missing = || ApiError::field(name, format!("is required, and must be {}", T::EXPECTED));
-        self.optional(name)?.ok_or_else(missing)
+        let value = self.optional(name)?;
+        value.ok_or_else(|| ApiError::field(self.path(name), format!("is required, and must be {}", T::EXPECTED)))
     }
 
     pub fn or_default<T: FromJson + Default>(&mut self, name: &str) -> ApiResult<T> {
@@ -78,6 +88,14 @@ from_variant! {
     String: String, "a string";
     Vec<Value>: Array, "an array";
     Map<String, Value>: Object, "an object";
+}
+
+impl FromJson for Value {
+    const EXPECTED: &'static str = "JSON";
+
+    fn from_json(value: Value) -> Result<Self, Value> {
+        Ok(value)
+    }
 }
 
 impl FromJson for bool {

@@ -1,20 +1,31 @@
 //! From a JSON body to a request. Fields that nobody defines are ignored, as vLLM does.
 
 mod body;
+mod constraint;
+mod embedded;
 mod fields;
+mod responses;
+mod sglang;
+mod tools;
 mod unsupported;
 
 pub use body::{parse, read_body};
+pub use constraint::{constraint, response_format};
 pub use fields::Fields;
+pub use responses::responses;
 use serde_json::{Map, Value};
+pub use sglang::generate;
 
 use self::{
+    embedded::embedded_prompts,
     fields::{FromJson, array_of},
-    unsupported::{refuse_unsupported, unsupported},
+    unsupported::{refuse_switches, refuse_unsupported, unsupported},
 };
 use super::output::{Delivery, Endpoint, Presentation, StreamedUsage, TokenNames};
 use crate::{
     error::{ApiError, ApiResult},
+    media::MediaInput,
+    reading::ToolChoice,
     request::{Chat, Input, Options, Prompt, Request, TokenizeInput, TokenizeRequest},
 };
 
@@ -23,6 +34,7 @@ pub fn chat(fields: &mut Fields) -> ApiResult<Request> {
     if fields.or_default("echo")? {
         return Err(unsupported("echo"));
     }
+    refuse_switches(fields, &["prompt_embeds", "input_embeds"])?;
     let logprobs = match (fields.or_default("logprobs")?, fields.or_default("top_logprobs")?) {
         (true, alternatives) => Some(alternatives),
         (false, 0) => None,
@@ -35,12 +47,20 @@ pub fn chat(fields: &mut Fields) -> ApiResult<Request> {
 
 pub fn completion(fields: &mut Fields) -> ApiResult<Request> {
     refuse_unsupported(fields)?;
+    if !matches!(tools::wishes(fields)?.tool_choice, Some(ToolChoice::None)) {
+        refuse_switches(fields, &["tools"])?;
+    }
     if fields.or_default::<i64>("top_logprobs")? != 0 {
         return Err(ApiError::field("top_logprobs", "belongs to chat requests. Here, give the number as `logprobs`"));
     }
     let is_declined = fields.peek("logprobs").is_some_and(|logprobs| logprobs == false);
     let logprobs = if is_declined { None } else { fields.optional("logprobs")? };
-    let input = Input::Prompts { prompts: fields.required("prompt")?, echo: fields.or_default("echo")? };
+    let mut prompts = embedded_prompts(fields)?;
+    // OpenAI's client insists on a prompt, so those who send embeddings give an empty one.
+    if prompts.is_empty() || fields.peek("prompt").is_some_and(|prompt| prompt != "") {
+        prompts.extend(fields.required::<Vec<_>>("prompt")?);
+    }
+    let input = Input::Prompts { prompts, echo: fields.or_default("echo")? };
     Ok(Request { model: model(fields)?, input, options: options(fields, logprobs)? })
 }
 
@@ -79,15 +99,25 @@ pub fn presentation(fields: &mut Fields, endpoint: Endpoint) -> ApiResult<Presen
     })
 }
 
-fn conversation(fields: &mut Fields, messages: Vec<Value>) -> ApiResult<Chat> {
+pub fn conversation(fields: &mut Fields, messages: Vec<Value>) -> ApiResult<Chat> {
     Ok(Chat {
         messages,
         tools: fields.optional::<Vec<Value>>("tools")?.filter(|tools| !tools.is_empty()).map(Value::Array),
+        wishes: tools::wishes(fields)?,
         variables: fields.or_default("chat_template_kwargs")?,
         reasoning_effort: fields.optional("reasoning_effort")?,
         add_generation_prompt: fields.optional("add_generation_prompt")?,
         continue_final_message: fields.or_default("continue_final_message")?,
+        media: media(fields)?,
     })
+}
+
+fn media(fields: &mut Fields) -> ApiResult<MediaInput> {
+    let mut kwargs: Map<String, Value> = fields.or_default("mm_processor_kwargs")?;
+    for name in ["min_pixels", "max_pixels"] {
+        kwargs.extend(fields.optional::<i64>(name)?.map(|pixels| (name.to_owned(), pixels.into())));
+    }
+    Ok(MediaInput { uploads: Vec::new(), kwargs })
 }
 
 fn options(fields: &mut Fields, logprobs: Option<i64>) -> ApiResult<Options> {
@@ -107,7 +137,8 @@ fn options(fields: &mut Fields, logprobs: Option<i64>) -> ApiResult<Options> {
         stop: fields.or_default("stop")?,
         stop_token_ids: fields.or_default("stop_token_ids")?,
         ignore_eos: fields.or_default("ignore_eos")?,
-        include_stop_str_in_output: fields.or_default("include_stop_str_in_output")?,
+        include_stop_str_in_output: fields.or_default("include_stop_str_in_output")?
+            || fields.or_default("no_stop_trim")?,
         logprobs,
         prompt_logprobs: fields.optional("prompt_logprobs")?,
         add_special_tokens: fields.optional("add_special_tokens")?,
@@ -116,6 +147,12 @@ fn options(fields: &mut Fields, logprobs: Option<i64>) -> ApiResult<Options> {
         cache_salt: fields.or_default("cache_salt")?,
         forced_token_ids: fields.or_default("forced_token_ids")?,
         return_token_ids: fields.or_default("return_token_ids")?,
+        constraint: constraint(fields)?,
+        embedding: None,
+        priority: fields.or_default("priority")?,
+        deadline_ms: fields.optional("deadline_ms")?,
+        default_max_tokens: None,
+        id_prefix: None,
     })
 }
 

@@ -14,27 +14,16 @@ const SWITCHES: &[&str] = &[
     "chat_template",
     "custom_logit_processor",
     "documents",
-    "ebnf",
     "functions",
-    "guided_choice",
-    "guided_grammar",
-    "guided_regex",
-    "json_schema",
     "kv_transfer_params",
     "logits_processors",
     "logprob_token_ids",
     "lora_path",
-    "mm_processor_kwargs",
-    "no_stop_trim",
     "prediction",
-    "priority",
-    "prompt_embeds",
-    "regex",
     "return_hidden_states",
     "stop_regex",
     "store",
     "structural_tag",
-    "structured_outputs",
     "suffix",
     "use_beam_search",
     "vllm_xargs",
@@ -44,16 +33,13 @@ type IsNeutral = fn(&Value) -> bool;
 
 const OTHERS: &[(&str, IsNeutral)] = &[
     ("function_call", |value| value == "none" || value == "auto"),
-    ("guided_json", |_| false),
     ("length_penalty", |value| value.as_f64() == Some(1.0)),
     ("modalities", |value| value.as_array().is_some_and(|kinds| kinds.iter().all(|kind| kind == "text"))),
-    ("response_format", |value| is_off(value) || value["type"] == "text"),
-    ("tool_choice", |value| value == "none" || value == "auto"),
     ("verbosity", |value| value == "medium"),
     ("web_search_options", |_| false),
 ];
 
-fn is_off(value: &Value) -> bool {
+pub fn is_off(value: &Value) -> bool {
     match value {
         Value::Null => true,
         Value::Bool(on) => !on,
@@ -65,22 +51,22 @@ fn is_off(value: &Value) -> bool {
 }
 
 pub fn refuse_unsupported(fields: &Fields) -> ApiResult<()> {
-    let switches = SWITCHES.iter().map(|&name| (name, is_off as IsNeutral));
-    for (name, is_neutral) in switches.chain(OTHERS.iter().copied()) {
+    refuse_switches(fields, SWITCHES)?;
+    for (name, is_neutral) in OTHERS {
         if fields.peek(name).is_some_and(|value| !is_neutral(value)) {
-            return Err(unsupported(name));
+            return Err(unsupported(&fields.path(name)));
         }
     }
     let number = |name| fields.peek(name).map(Value::as_f64);
     if number("best_of").is_some_and(|best_of| best_of != Some(1.0) && Some(best_of) != number("n")) {
         return Err(ApiError::field("best_of", "is not supported, unless it is 1 or equals `n`"));
     }
-    let may_call_tools = fields.peek("tool_choice").is_none_or(|choice| choice != "none");
-    if may_call_tools && fields.peek("tools").is_some_and(|tools| !is_off(tools)) {
-        let cure = "Leave them out, or set `tool_choice` to \"none\" to only describe them to the model";
-        return Err(ApiError::field("tools", format!("cannot be called: tool calling is not supported. {cure}")));
-    }
     Ok(())
+}
+
+pub fn refuse_switches(fields: &Fields, names: &[&str]) -> ApiResult<()> {
+    let set = names.iter().find(|name| fields.peek(name).is_some_and(|value| !is_off(value)));
+    set.map_or(Ok(()), |name| Err(unsupported(&fields.path(name))))
 }
 
 pub fn unsupported(name: &str) -> ApiError {

@@ -93,7 +93,7 @@ impl<'a> Speller<'a> {
         tokens.iter().map(ranked).collect()
     }
 
-    fn chat_token(self, token: &ScoredToken) -> ChatToken<'a> {
+    pub fn chat_token(self, token: &ScoredToken) -> ChatToken<'a> {
         let entry = |id, logprob, top_logprobs| ChatToken {
             token: self.name(id),
             logprob,

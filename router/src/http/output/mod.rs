@@ -2,6 +2,8 @@
 
 mod error;
 mod logprobs;
+mod responses;
+mod sglang;
 mod shapes;
 mod sse;
 
@@ -10,12 +12,37 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
-pub use sse::stream;
 
-use self::shapes::Body;
-use crate::{error::ApiResult, generation::Generation, request::Tokenized, service::off_loop};
+use self::sse::Batch;
+pub use self::{responses::Responder, sglang::Native, sse::stream};
+use crate::{
+    error::{ApiError, ApiResult},
+    generation::{Delta, Generation},
+    request::Tokenized,
+    service::off_loop,
+};
 
-/// How the client wants its answer written.
+/// How one of the APIs writes an answer, whole or as events.
+pub trait Shape: Send + 'static {
+    /// Its own names for fields that errors mention.
+    const FIELD_NAMES: &[(&str, &str)] = &[];
+
+    fn is_streamed(&self) -> bool;
+
+    fn whole(self, generation: &Generation, choices: Vec<Delta>) -> Response;
+
+    fn advance(&mut self, generation: &Generation, delta: Delta, batch: &mut Batch);
+
+    fn end(&mut self, generation: &Generation, batch: &mut Batch);
+
+    /// Ends a stream that has begun.
+    fn fail(&mut self, failure: &ApiError, batch: &mut Batch) {
+        batch.data(&error::body(failure));
+        batch.done();
+    }
+}
+
+/// How the client of a chat or a completion wants its answer written.
 #[derive(Clone, Copy)]
 pub struct Presentation {
     pub endpoint: Endpoint,
@@ -48,10 +75,10 @@ pub enum TokenNames {
     Ids,
 }
 
-pub async fn whole(mut generation: Generation, presentation: Presentation) -> ApiResult<Response> {
+pub async fn whole(mut generation: Generation, shape: impl Shape) -> ApiResult<Response> {
     let choices = generation.collect().await?;
     // With logprobs, an answer can run to hundreds of megabytes.
-    off_loop(move || Ok(json(&Body::new(&generation, &choices, presentation)))).await
+    off_loop(move || Ok(shape.whole(&generation, choices))).await
 }
 
 pub fn tokenized(tokenized: &Tokenized) -> Response {

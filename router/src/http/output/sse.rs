@@ -1,6 +1,6 @@
 //! Streams a generation as server-sent events.
 
-use std::{io, slice, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use axum::{
     http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName},
@@ -10,7 +10,7 @@ use futures::{StreamExt, future::BoxFuture, stream};
 use serde::Serialize;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
-use super::{Delivery, Presentation, StreamedUsage, error, shapes::Body};
+use super::Shape;
 use crate::{
     error::ApiResult,
     generation::{Delta, Generation},
@@ -19,7 +19,6 @@ use crate::{
 
 /// Proxies close a connection that is silent for long.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
-const DONE: &[u8] = b"data: [DONE]\n\n";
 const USUAL_EVENT_BYTES: usize = 384;
 
 type Start = BoxFuture<'static, ApiResult<Generation>>;
@@ -29,19 +28,21 @@ enum Progress {
     Running(Box<Generation>),
 }
 
-struct Events {
+struct Events<S> {
     progress: Progress,
-    presentation: Presentation,
+    shape: S,
     keep_alive: Interval,
     has_ended: bool,
 }
 
+/// Events that go out together.
+pub struct Batch(io::Result<Vec<u8>>);
+
 /// The status waits for the first event, so that an error before the first token is a real one.
-pub async fn stream(service: Arc<Service>, start: Start, presentation: Presentation) -> ApiResult<Response> {
+pub async fn stream(service: Arc<Service>, start: Start, shape: impl Shape) -> ApiResult<Response> {
     let mut keep_alive = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
     keep_alive.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut events =
-        Box::new(Events { progress: Progress::Starting(start), presentation, keep_alive, has_ended: false });
+    let mut events = Box::new(Events { progress: Progress::Starting(start), shape, keep_alive, has_ended: false });
     let first = events.next().await?;
     let rest = stream::unfold((events, service), |(mut events, service)| async {
         if events.has_ended {
@@ -49,7 +50,10 @@ pub async fn stream(service: Arc<Service>, start: Start, presentation: Presentat
         }
         let bytes = events.next().await.unwrap_or_else(|failure| {
             service.metrics.count_error(failure.kind);
-            events.end(Some(event(&error::body(&failure))))
+            let mut batch = Batch::new();
+            events.shape.fail(&failure, &mut batch);
+            events.has_ended = true;
+            batch.0
         });
         Some((bytes, (events, service)))
     });
@@ -73,32 +77,53 @@ impl Progress {
     }
 }
 
-impl Events {
+impl<S: Shape> Events<S> {
     async fn next(&mut self) -> ApiResult<io::Result<Vec<u8>>> {
-        let (delta, generation) = tokio::select! {
-            biased;
-            next = self.progress.next() => next?,
-            _ = self.keep_alive.tick() => return Ok(Ok(b": keep-alive\n\n".to_vec())),
-        };
-        self.keep_alive.reset();
-        let chunk = |deltas| event(&Body::new(generation, deltas, self.presentation));
-        if let Some(delta) = &delta {
-            return Ok(chunk(slice::from_ref(delta)));
+        let mut batch = Batch::new();
+        while batch.0.as_ref().is_ok_and(Vec::is_empty) && !self.has_ended {
+            let (delta, generation) = tokio::select! {
+                biased;
+                next = self.progress.next() => next?,
+                _ = self.keep_alive.tick() => return Ok(Ok(b": keep-alive\n\n".to_vec())),
+            };
+            self.has_ended = delta.is_none();
+            match delta {
+                Some(delta) => self.shape.advance(generation, delta, &mut batch),
+                None => self.shape.end(generation, &mut batch),
+            }
         }
-        let usage = (self.presentation.delivery != Delivery::Streamed(StreamedUsage::Never)).then(|| chunk(&[]));
-        Ok(self.end(usage))
-    }
-
-    fn end(&mut self, last: Option<io::Result<Vec<u8>>>) -> io::Result<Vec<u8>> {
-        self.has_ended = true;
-        Ok([&last.transpose()?.unwrap_or_default(), DONE].concat())
+        self.keep_alive.reset();
+        Ok(batch.0)
     }
 }
 
-fn event(data: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(USUAL_EVENT_BYTES);
-    bytes.extend_from_slice(b"data: ");
-    serde_json::to_writer(&mut bytes, data)?;
-    bytes.extend_from_slice(b"\n\n");
-    Ok(bytes)
+impl Batch {
+    fn new() -> Self {
+        Self(Ok(Vec::with_capacity(USUAL_EVENT_BYTES)))
+    }
+
+    pub fn data(&mut self, data: &impl Serialize) {
+        self.write("data: ");
+        if let Ok(bytes) = &mut self.0
+            && let Err(error) = serde_json::to_writer(bytes, data)
+        {
+            self.0 = Err(error.into());
+        }
+        self.write("\n\n");
+    }
+
+    pub fn named(&mut self, name: &str, data: &impl Serialize) {
+        self.write(&format!("event: {name}\n"));
+        self.data(data);
+    }
+
+    pub fn done(&mut self) {
+        self.write("data: [DONE]\n\n");
+    }
+
+    fn write(&mut self, text: &str) {
+        if let Ok(bytes) = &mut self.0 {
+            bytes.extend_from_slice(text.as_bytes());
+        }
+    }
 }

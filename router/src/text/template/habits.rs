@@ -13,8 +13,6 @@ pub struct Habits {
     roles_that_take_parts: Vec<&'static str>,
     roles_that_need_parts: Vec<&'static str>,
     knows_developer: bool,
-    /// It writes a turn's tool calls only if the turn's content is null.
-    calls_need_null_content: bool,
 }
 
 impl Habits {
@@ -32,16 +30,10 @@ impl Habits {
         };
         let keeps_text = |role: &str| keeps(json!({"role": role, "content": format!("{FIRST} {SECOND}")}));
         let keeps_parts = |role: &str| keeps(json!({"role": role, "content": [part(FIRST), part(SECOND)]}));
-        let keeps_call = |content: Value| {
-            let function = json!({"name": format!("{FIRST}{SECOND}"), "arguments": "{}"});
-            let call = json!({"id": "123456789", "type": "function", "function": function});
-            keeps(json!({"role": "assistant", "content": content, "tool_calls": [call]}))
-        };
         let roles_that_take_parts: Vec<_> = ROLES.into_iter().filter(|role| keeps_parts(role)).collect();
         Self {
             roles_that_need_parts: roles_that_take_parts.iter().copied().filter(|role| !keeps_text(role)).collect(),
             knows_developer: keeps_text("developer") || roles_that_take_parts.contains(&"developer"),
-            calls_need_null_content: !keeps_call(json!("")) && keeps_call(Value::Null),
             roles_that_take_parts,
         }
     }
@@ -53,7 +45,6 @@ impl Habits {
         let role = message["role"].as_str().unwrap_or_default();
         let takes_parts = self.roles_that_take_parts.contains(&role);
         let needs_parts = self.roles_that_need_parts.contains(&role);
-        let wants_null = self.calls_need_null_content && message.get("tool_calls").is_some();
         let content = &mut message["content"];
         match content {
             Value::Array(parts) if !takes_parts => {
@@ -62,10 +53,10 @@ impl Habits {
             Value::Null => *content = json!(""),
             _ => {}
         }
-        match content {
-            Value::String(text) if text.is_empty() && wants_null => *content = Value::Null,
-            Value::String(text) if needs_parts => *content = json!([part(text)]),
-            _ => {}
+        if let Value::String(text) = content
+            && needs_parts
+        {
+            *content = json!([part(text)]);
         }
     }
 }

@@ -6,6 +6,7 @@ mod python;
 #[cfg(test)]
 mod tests;
 mod tojson;
+mod turns;
 
 use std::collections::BTreeMap;
 
@@ -13,7 +14,7 @@ use flotilla_models::TokenizerConfig;
 use minijinja::{Environment, Error, ErrorKind, value::Serde};
 use serde_json::{Map, Value};
 
-use self::habits::Habits;
+use self::{habits::Habits, turns::TurnHabits};
 
 const PLAIN: &str = "chat_template";
 const WITH_TOOLS: &str = "tool_use";
@@ -42,6 +43,7 @@ pub enum Ending {
 pub struct ChatTemplate {
     renderer: Renderer,
     habits: Habits,
+    turn_habits: TurnHabits,
     source: String,
 }
 
@@ -60,8 +62,14 @@ impl ChatTemplate {
                 .add_template_owned(name, jinja::translate(source))
                 .map_err(|error| format!("the checkpoint's chat template is not valid: {error}"))?;
         }
+        let sources = [source, config.chat_template(true).unwrap_or_default()].join("\n");
         let renderer = Renderer { environment, special_tokens: config.special_tokens.clone() };
-        Ok(Self { habits: Habits::observe(&renderer), renderer, source: source.to_owned() })
+        Ok(Self {
+            habits: Habits::observe(&renderer),
+            turn_habits: TurnHabits::observe(&renderer),
+            renderer,
+            source: sources,
+        })
     }
 
     /// A template that never mentions a role or a variable has no use for it.
@@ -71,8 +79,10 @@ impl ChatTemplate {
 
     pub fn render(&self, mut conversation: Conversation) -> Result<String, String> {
         for message in &mut conversation.messages {
+            self.turn_habits.rename_role(message);
             self.habits.adapt(message);
         }
+        self.turn_habits.adapt(&mut conversation.messages);
         if conversation.ending == Ending::FinalMessage {
             mark_end(&mut conversation.messages).ok_or("the last message has no text to continue")?;
         }

@@ -67,6 +67,33 @@ fn a_developer_message_that_would_be_dropped_becomes_the_system_message() {
 }
 
 #[test]
+fn a_conversation_that_a_familys_template_would_refuse_is_put_in_its_terms() {
+    let render = |name: &str, messages: &Value| {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("templates/families");
+        render(&fs::read_to_string(folder.join(name)).unwrap(), messages.clone()).unwrap()
+    };
+    let say = |role: &str, content: &str| json!({"role": role, "content": content});
+    let call = |name: &str| {
+        json!({"id": format!("call_{name}"), "type": "function", "function": {"name": name,
+        "arguments": "{ }"}})
+    };
+    let result = |name: &str| json!({"role": "tool", "tool_call_id": format!("call_{name}"), "content": name});
+    let turn = json!({"role": "assistant", "content": null, "tool_calls": [call("f"), call("g")]});
+    let messages = json!([say("system", "A"), say("developer", "B"), say("user", "C"), turn, result("g"), result("f")]);
+
+    assert!(render("thinking_xml.jinja", &messages).starts_with("<|im_start|>system\nA\n\nB<|im_end|>"));
+    assert!(render("text_arguments.jinja", &messages).contains("function g\n```json\n{ }\n```"));
+    let pair = |name: &str| format!(r#"[assistant] {{"name": "{name}", "parameters": {{}}}}[ipython] "{name}""#);
+    let single = render("single_calls.jinja", &messages).replace('\n', "");
+    assert!(single.ends_with(&format!("{}{}[assistant]", pair("f"), pair("g"))), "{single}");
+    let short = render("short_ids.jinja", &messages);
+    for name in ["f", "g"] {
+        let id = &short.split_once(&format!(r#""{name}", "arguments": {{}}, "id": ""#)).unwrap().1[..9];
+        assert!(short.contains(&format!("[RESULT {id}]{name}")), "{short}");
+    }
+}
+
+#[test]
 fn the_tool_use_template_is_for_conversations_with_tools() {
     let mut config = config("plain");
     config.chat_templates.insert("tool_use".into(), "tools".into());
