@@ -72,19 +72,26 @@ impl Recipe {
             true => (MediaKind::Picture, processor.pictures),
             false => (MediaKind::Video, processor.videos),
         };
-        let has_pace = matches!(vision.video, Some(VideoStyle::Run { positions_per_second: Some(_) }));
+        let rows = vision.feature_rows(shape);
+        let longest_frame = match vision.video {
+            // Its time takes positions, of which rope has only the context's worth.
+            Some(VideoStyle::Run { positions_per_second: Some(rate) }) => {
+                rows.max(sizer.context / 2) as f32 / (rate * shape.frames as f32)
+            }
+            // Time changes nothing there, and must not keep equal frames apart in the caches.
+            _ => 0.0,
+        };
         let description = Media {
             kind: kind.into(),
             form: form.into(),
             content_bytes: bytes as u64,
-            rows: vision.feature_rows(shape) as u32,
+            rows: rows as u32,
             frames: shape.frames as u32,
             height: shape.height as u32,
             width: shape.width as u32,
             mean: treatment.mean.into(),
             std: treatment.std.into(),
-            // Where it changes nothing, it must not keep equal frames apart in the caches.
-            seconds_per_frame: if has_pace { seconds_per_frame.min(1e3) as f32 } else { 0.0 },
+            seconds_per_frame: (seconds_per_frame as f32).min(longest_frame),
             ..Media::default()
         };
         Ok((description, times))

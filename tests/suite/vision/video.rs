@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use super::{ask, assert_alike, noise, text};
+use super::{ask, assert_alike, is_alike, noise, text};
 
 struct Studio(TempDir);
 
@@ -48,6 +48,19 @@ async fn a_lossless_file_gives_the_recorded_answer_of_its_frames() {
             );
         }
     }
+}
+
+/// At two positions a second, four frames of 256 s take half of the context.
+#[tokio::test]
+async fn a_videos_time_stays_within_the_context() {
+    let server = Server::of("qwen2_5_vl", "").await;
+    let frames = [1, 2, 3, 4].map(|seed| data_url(&noise(56, 56, seed)));
+    let lasting = async |seconds: f64| {
+        server.choice(ask(&[json!({"type": "video", "video": frames, "fps": 1.0 / seconds})], json!({}))).await
+    };
+    let longest = lasting(256.0).await;
+    assert_alike(&lasting(1000.0).await, &longest, "sped up");
+    assert!(!is_alike(&lasting(128.0).await, &longest));
 }
 
 #[tokio::test]
