@@ -40,9 +40,7 @@ pub fn report(sweeping: bool) -> Result<()> {
             }
             println!();
         }
-        for sequences in
-            [1, 32, 128, 256].into_iter().filter(|&sequences| sweeping && (sequences < 256 || to == Quantisation::Fp8))
-        {
+        for sequences in [1, 16, 64, 128].into_iter().filter(|_| sweeping) {
             sweep(backend, stack, decode(sequences, if sequences == 1 { 384 } else { 64 }))?;
         }
         crate::experts::report(false, Some(to))?;
@@ -53,12 +51,11 @@ pub fn report(sweeping: bool) -> Result<()> {
 /// The plans that differ from this one in one choice.
 fn neighbours(plan: PackedPlan, choice: usize, tokens: usize) -> Vec<PackedPlan> {
     match choice {
-        0 if tokens <= 32 => vec![PackedPlan { warps: !plan.warps, ..plan }],
-        0 => {
+        0 if tokens > 32 => {
             let widths = [64, 128, 256].into_iter().filter(|&width| width <= tokens && (width < 256 || plan.fp8_input));
-            widths.flat_map(|tile_tokens| [1, 2, 4].map(|split| PackedPlan { tile_tokens, split, ..plan })).collect()
+            widths.flat_map(|tile_tokens| [1, 2, 3].map(|split| PackedPlan { tile_tokens, split, ..plan })).collect()
         }
-        1 if tokens <= 32 => [1, 2, 3, 4, 5, 8].map(|split| PackedPlan { split, ..plan }).into(),
+        1 if tokens <= 32 => [1, 2, 3, 4, 6, 8].map(|split| PackedPlan { split, ..plan }).into(),
         2 => [54, 72, 108, 216].map(|ring_kib| PackedPlan { ring_kib, ..plan }).into(),
         3 if tokens <= 32 => [18, 36, 72, 216].map(|window_kib| PackedPlan { window_kib, ..plan }).into(),
         4 => [Handover::Start, Handover::Input, Handover::LastCopy, Handover::Sums]
@@ -68,8 +65,8 @@ fn neighbours(plan: PackedPlan, choice: usize, tokens: usize) -> Vec<PackedPlan>
     }
 }
 
-fn describe(PackedPlan { tile_tokens, split, ring_kib, window_kib, handover, warps, .. }: PackedPlan) -> String {
-    format!("{tile_tokens}/{split} {ring_kib}:{window_kib} {handover:?}{}", if warps { " warps" } else { "" })
+fn describe(PackedPlan { tile_tokens, split, ring_kib, window_kib, handover, .. }: PackedPlan) -> String {
+    format!("{tile_tokens}/{split} {ring_kib}:{window_kib} {handover:?}")
 }
 
 fn sweep(backend: &mut CudaBackend, stack: &mut Stack, work: Work) -> Result<()> {

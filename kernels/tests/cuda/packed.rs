@@ -2,14 +2,17 @@ use flotilla_kernels::Codes::{Fp4, Fp8, Int4, Int6, Int8, Nf4};
 use flotilla_kernels::cuda::{Handover, PackedPlan};
 use flotilla_kernels::{
     Batch, Choice, Dtype, Gate, Groups, Input, Inspect, LatentShape, Linear, Norm, NormKind, Output, Quantisation,
-    Residual, Routing, Span, noise,
+    Residual, Routing, Sheets, Span, Update, noise,
 };
 
 use crate::experts::{self, Case, SOFTMAX};
 use crate::products::{Sizes, project};
 use crate::schemes::Scheme::{self, Coded, Plain, Rounded, Scattered};
 use crate::schemes::{Weights, even, stacked, with_blocks};
-use crate::support::{ANY_PAGES, CAPACITY, Results, assert_all_close, cpu, cuda, each_cuda, norm, prompt, random};
+use crate::support::{
+    ANY_PAGES, CAPACITY, Results, assert_all_close, assert_close_after, cpu, cuda, each_cuda, norm, prompt, random,
+    sheet,
+};
 
 const BATCHES: [usize; 8] = [1, 7, 9, 31, 64, 65, 129, 300];
 const FP8_ROWS: Scheme = Coded(Fp8, Groups::Whole, false);
@@ -38,7 +41,10 @@ fn check(stacks: &[&'static [Scheme]]) {
     let expected: Vec<_> = stacks.iter().map(|schemes| run(&mut cpu(CAPACITY), schemes)).collect();
     each_cuda(|backend, dtype, path| {
         for (schemes, expected) in stacks.iter().zip(&expected) {
-            assert_all_close(&run(backend, schemes), expected, dtype, &format!("{schemes:?}, {path}"));
+            // A weight's scale is rounded, and then the weight.
+            for ((name, width, actual), (_, _, expected)) in run(backend, schemes).iter().zip(expected) {
+                assert_close_after(6, actual, expected, *width, dtype, &format!("{name}, {schemes:?}, {path}"));
+            }
         }
     });
 }
@@ -109,11 +115,29 @@ fn every_division_matches_the_cpu() {
     let mut backend = cuda(Dtype::Bf16, CAPACITY, true);
     for (tile_tokens, split) in [(8, 1), (8, 8), (16, 3), (32, 5), (64, 2), (128, 7)] {
         let (ring_kib, window_kib, handover) = (48, 16, Handover::Start);
-        let plan =
-            PackedPlan { tile_tokens, split, ring_kib, window_kib, handover, fp8_input: false, warps: split == 8 };
+        let plan = PackedPlan { tile_tokens, split, ring_kib, window_kib, handover, fp8_input: false };
         backend.tuning().packed.plans = shapes.map(|shape| (shape, plan)).into();
         assert_all_close(&project(&mut backend, sizes, &batches), &expected, Dtype::Bf16, &format!("{plan:?}"));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_sheet_may_have_more_rows_than_a_step() {
+    fn run<B: Sheets>(backend: &mut B) -> Results {
+        let rows = 2 * CAPACITY.tokens + 5;
+        let (from, mut out) = (sheet(backend, 1, [rows, 150]), backend.sheet(rows, 76).unwrap());
+        let linear = Linear {
+            weight: stacked(backend, &[FP8_ROWS, Scattered(Int4, 40)], 2, [76, 150]),
+            bias: None,
+            scale: 1.0,
+            adapters: None,
+        };
+        backend.project_sheet(&from, &linear, Update::Replace, &mut out).unwrap();
+        backend.project_sheet(&from, &linear, Update::Add, &mut out).unwrap();
+        vec![crate::sheets::read(backend, "the sheet", &out)]
+    }
+    assert_all_close(&run(&mut cuda(Dtype::Bf16, CAPACITY, true)), &run(&mut cpu(CAPACITY)), Dtype::Bf16, "a tower");
 }
 
 /// Each ending, on inputs that lose nothing in FP8: its levels, with the largest in every row.

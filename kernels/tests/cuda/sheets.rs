@@ -8,7 +8,7 @@ use crate::support::{
     CAPACITY, Results, assert_all_close, cpu, cuda, each_cuda, finish, linear, norm, prompt, random, sheet, stored,
 };
 
-fn read<B: Sheets>(backend: &mut B, name: &str, sheet: &B::Sheet) -> (String, usize, Vec<f32>) {
+pub fn read<B: Sheets>(backend: &mut B, name: &str, sheet: &B::Sheet) -> (String, usize, Vec<f32>) {
     let rows = backend.read_sheet(sheet).unwrap();
     (name.into(), rows.width, rows.dtype.widen(&rows.bytes).collect())
 }

@@ -174,7 +174,14 @@ extern "C" __global__ void round_input(const __grid_constant__ InputArguments a)
   let_next_kernel_start();
   await_inputs();
   const element* from = a.input + u64(blockIdx.x) * a.in_stride;
-  const auto eight = [&](u32 column) { return column < a.width ? Packed<8>::load(from + column) : Packed<8>{}; };
+  // A row's padding may hold what an earlier step's unused rows left there.
+  const auto eight = [&](u32 column) {
+    if (column + 8 <= a.width) return Packed<8>::load(from + column);
+    Packed<8> last = {};
+#pragma unroll
+    for (u32 j = 0; j < 8; ++j) last.pairs[j / 2] |= column + j < a.width ? u32(from[column + j]) << (j % 2 * 16) : 0;
+    return last;
+  };
   float largest = 0.0f;
 #pragma unroll 4
   for (u32 i = threadIdx.x * 8; i < a.width; i += blockDim.x * 8) {

@@ -49,25 +49,19 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS, 2) packed_product(const 
   }
   __syncthreads();
 
-  if (a.split == 1) {
-    leave_sums(reinterpret_cast<float*>(memory), sums, row_scales);
-    __syncthreads();
-    return finisher.finish(a, task, scales, [&](u32 place) { return reinterpret_cast<const float4*>(memory)[place / 4]; });
-  }
   constexpr u32 SUMS = TOKENS * SUM_STRIDE;
-  leave_sums(a.partials + blockIdx.x * SUMS, sums, row_scales);
-  __threadfence();
+  float* own = reinterpret_cast<float*>(memory);
+  leave_sums(a.split == 1 ? own : a.partials + blockIdx.x * SUMS, sums, row_scales);
+  if (a.split > 1) __threadfence();
   __syncthreads();
-  // The count wraps to zero for the next launch.
-  if (threadIdx.x == 0) arrived = atomicInc(a.arrivals + blockIdx.x / a.split, a.split - 1) + 1;
-  __syncthreads();
-  if (arrived < a.split) return;
-  __threadfence();
-  finisher.finish(a, task, scales, [&](u32 place) {
-    float4 total = make_float4(0, 0, 0, 0);
-#pragma unroll 4
-    for (u32 part = 0; part < a.split; ++part)
-      total = total + __ldcg(reinterpret_cast<const float4*>(a.partials + (blockIdx.x - task.part + part) * SUMS + place));
-    return total;
+  if (a.split > 1) {
+    // The count wraps to zero for the next launch.
+    if (threadIdx.x == 0) arrived = atomicInc(a.arrivals + blockIdx.x / a.split, a.split - 1) + 1;
+    __syncthreads();
+    if (arrived < a.split) return;
+    __threadfence();
+  }
+  finisher.finish(a, task, scales, own, [&](u32 part, u32 place) {
+    return __ldcg(reinterpret_cast<const float4*>(a.partials + (blockIdx.x - task.part + part) * SUMS + place));
   });
 }

@@ -127,7 +127,25 @@ DEVICE void leave_sums(float* to, const float (&sums)[TOKENS / 2], float2 row_sc
   for (u32 i = 0; i < TOKENS / 2; ++i) to[(i / 4 * 8 + i % 2) * SUM_STRIDE + i / 2 % 2 * 8] = sums[i] * (i / 2 % 2 ? row_scales.y : row_scales.x);
 }
 
-DEVICE float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
+// Adds up the parts of N places' sums in a fixed order, with eight reads on their way at once. `read` gives four of a
+// part's sums, and places from `present` on stay zero.
+template <u32 N, class Read>
+DEVICE void add_parts(float4 (&sums)[N], u32 parts, u32 first_place, u32 step, u32 present, Read read) {
+  constexpr u32 AT_ONCE = 8 / N;
+#pragma unroll
+  for (u32 i = 0; i < N; ++i) sums[i] = make_float4(0, 0, 0, 0);
+  for (u32 first = 0; first < parts; first += AT_ONCE) {
+    float4 loaded[8] = {};
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i)
+      if (first + i / N < parts && i % N < present) loaded[i] = read(first + i / N, first_place + i % N * step);
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      float4& sum = sums[i % N];
+      sum.x += loaded[i].x, sum.y += loaded[i].y, sum.z += loaded[i].z, sum.w += loaded[i].w;
+    }
+  }
+}
 
 // Turns sums into results. Neighbouring threads finish one token, four outputs each, and this block takes every
 // `step`th token from `first`. It is made before the products, to hide the wait for what its first pass reads.
@@ -141,18 +159,21 @@ struct Finisher {
     await_inputs();
     if (a.ending == RESIDUAL && token < task.tokens && output < a.outputs)
       first_residual = Packed<4>::load(reinterpret_cast<element*>(a.out) + u64(task.first_token + token) * a.out_stride + output);
+    if (TOKENS >= 64 && a.ending == RESIDUAL && threadIdx.x < task.tokens)
+      for (u32 column = task.row_tile * 2 * BAND_ROWS; column < min(a.outputs, (task.row_tile + 1) * 2 * BAND_ROWS); column += 64)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(a.out + 2 * (u64(task.first_token + threadIdx.x) * a.out_stride + column)));
   }
 
-  // `total` gives four whole sums from their place among a block's.
-  template <class Total>
-  DEVICE void finish(const Arguments& a, const Task& task, const float* scales, Total total) const {
-    if (a.ending == GATED) finish<true>(a, task, scales, total);
-    else finish<false>(a, task, scales, total);
+  // An unshared task's sums are in `own`. Otherwise they come from `read`, as in `add_parts`.
+  template <class Read>
+  DEVICE void finish(const Arguments& a, const Task& task, const float* scales, const float* own, Read read) const {
+    if (a.ending == GATED) finish<true>(a, task, scales, own, read);
+    else finish<false>(a, task, scales, own, read);
   }
 
-  template <bool WITH_GATE, class Total>
-  DEVICE void finish(const Arguments& a, const Task& task, const float* scales, Total total) const {
-    constexpr u32 LANES = WITH_GATE ? 16 : 32, AT_ONCE = CONSUMERS / LANES, PASSES = TOKENS <= AT_ONCE ? 1 : TOKENS <= 32 ? 2 : 4;
+  template <bool WITH_GATE, class Read>
+  DEVICE void finish(const Arguments& a, const Task& task, const float* scales, const float* own, Read read) const {
+    constexpr u32 LANES = WITH_GATE ? 16 : 32, AT_ONCE = CONSUMERS / LANES, PASSES = TOKENS <= AT_ONCE ? 1 : TOKENS <= 32 ? 2 : TOKENS == 64 ? 4 : 8;
     const u32 offset = threadIdx.x % LANES * 4, output = task.row_tile * LANES * 4 + offset;
     const bool present = output < a.outputs, adds = !WITH_GATE && a.ending == RESIDUAL;
     const auto bias_from = [&](u32 start) { return a.bias && present ? Packed<4>::load(a.bias + start + output) : Packed<4>{}; };
@@ -166,13 +187,22 @@ struct Finisher {
       for (u32 i = 0; i < PASSES; ++i)
         if (adds && present && token_in(start + i) < task.tokens)
           residuals[i] = start + i ? Packed<4>::load(out + index_of(token_in(start + i))) : first_residual;
+      const u32 place = token_in(start) * SUM_STRIDE + offset, stride = AT_ONCE * step * SUM_STRIDE;
+      const auto gather = [&](float4(&sums)[PASSES], u32 place) {
+        if (a.split > 1) return add_parts(sums, a.split, place, stride, (task.tokens - token_in(start) - 1) / (AT_ONCE * step) + 1, read);
+#pragma unroll
+        for (u32 i = 0; i < PASSES; ++i) sums[i] = *reinterpret_cast<const float4*>(own + place + i * stride);
+      };
+      float4 sums[PASSES], ups[PASSES] = {};
+      gather(sums, place);
+      if (WITH_GATE) gather(ups, place + BAND_ROWS);
 #pragma unroll
       for (u32 i = 0; i < PASSES; ++i) {
         const u32 token = token_in(start + i);
         if (token >= task.tokens) break;
         float squares = 0.0f;
         if (present) {
-          const float4 sum = total(token * SUM_STRIDE + offset), up = WITH_GATE ? total(token * SUM_STRIDE + offset + BAND_ROWS) : sum;
+          const float4 sum = sums[i], up = ups[i];
           float values[4] = {sum.x, sum.y, sum.z, sum.w}, extra[4] = {up.x, up.y, up.z, up.w};
 #pragma unroll
           for (u32 j = 0; j < 4; ++j) {

@@ -6,7 +6,8 @@
 // each block of columns has its own scale, the sums are kept in units of the current one.
 #include "packed_product.cuh"
 
-constexpr bool LARGE = TOKENS == 256;
+// For the fewest tokens, single warps' products are faster than those of warpgroups.
+constexpr bool LARGE = TOKENS == 256, WARPS = TOKENS == 8;
 constexpr u32 THREADS = CONSUMERS + (LARGE ? 128 : 96), MAX_STAGES = 24;
 constexpr u32 BOXES = FP8_INPUT ? 1 : 2, INPUT_BYTES = BOXES * BOX_BYTES;
 
@@ -146,7 +147,8 @@ DEVICE float2 consume(const Arguments& a, const Task& task, const char* memory, 
   return units;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 32 ? 2 : 1) packed_product(const __grid_constant__ Arguments a) {
+// A bound of 512 threads keeps the narrowest to 64 registers, which leaves room for attention beside two blocks.
+extern "C" __global__ void __launch_bounds__(WARPS ? 512 : THREADS, TOKENS <= 32 ? 2 : 1) packed_product(const __grid_constant__ Arguments a) {
   __shared__ Stages stages;
   __shared__ float scales[TOKENS];
   char* memory = aligned_shared();
@@ -186,13 +188,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 32 ? 2 : 1) pack
     leave_sums(own, sums, make_float2(row_scales.x * units.x, row_scales.y * units.y));
     if (a.split > 1) sync_cluster();
     else sync_threads(2, CONSUMERS);
-    finisher.finish(a, task, scales, [&](u32 place) {
-      if (a.split == 1) return *reinterpret_cast<const float4*>(own + place);
-      float4 total = make_float4(0, 0, 0, 0);
-#pragma unroll 4
-      for (u32 part = 0; part < a.split; ++part) total = total + load_from_block(part, own + place);
-      return total;
-    });
+    finisher.finish(a, task, scales, own, [&](u32 part, u32 place) { return load_from_block(part, own + place); });
     if (a.split > 1) outlive_cluster_reads();
   }
 }

@@ -207,7 +207,8 @@ impl PackedExperts {
                     out: out.address(),
                     token_tiles: tiles.most as u32,
                     row_tiles: row_tiles as u32,
-                    outputs: out.width as u32,
+                    // With the padding, which the sum reads.
+                    outputs: out.stride as u32,
                     out_stride: out.stride as u32,
                     pairs_an_input: if room.is_some() { 1 } else { pairs_an_input as u32 },
                     // The gated product lets the next kernel start only after its own wait.
@@ -216,7 +217,7 @@ impl PackedExperts {
                     scale: 1.0,
                     ..Work::default()
                 };
-                let plan = products.card.divide(tile_tokens, tiles.most * row_tiles, layout.blocks, fp8_input);
+                let plan = products.card.divide(tile_tokens, tiles.most * row_tiles, layout, fp8_input);
                 // SAFETY: routing lists only pairs that the buffers hold, and the layout covers its kind's slots.
                 unsafe { products.launch(layout, plan, room.map_or(input, |room| &room.values), work) }?;
             }

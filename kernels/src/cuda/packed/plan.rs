@@ -17,7 +17,6 @@ pub struct PackedPlan {
     pub handover: Handover,
     /// Rounds the input to FP8, on Hopper and for weights that allow it.
     pub fp8_input: bool,
-    pub warps: bool,
 }
 
 /// What the kernel tests and the kernel benchmark vary.
@@ -60,18 +59,38 @@ impl Card {
         )
     }
 
-    /// For `tasks` tasks of this many blocks of columns.
-    pub fn divide(self, tile_tokens: usize, tasks: usize, blocks: usize, fp8_input: bool) -> PackedPlan {
-        let narrow = tile_tokens <= 32;
-        // On Hopper half of each multiprocessor is left for the next kernel to start in.
-        let room = if self.hopper { self.multiprocessors } else { 2 * self.multiprocessors };
-        let split = 1 << (room / tasks).min(blocks / 2).clamp(1, if tile_tokens <= 16 { 8 } else { 4 }).ilog2();
-        let (ring_kib, window_kib, handover) = match (narrow, tasks > self.multiprocessors) {
-            (true, true) => (108, 36, Handover::Sums),
-            (true, false) => (108, 72, Handover::LastCopy),
-            (false, _) => (216, 216, Handover::LastCopy),
+    pub fn divide(self, tile_tokens: usize, tasks: usize, layout: &Layout, fp8_input: bool) -> PackedPlan {
+        let Self { multiprocessors, hopper } = self;
+        let sharers = |room: usize, most: usize| (room / tasks).min(layout.blocks / 2).clamp(1, most);
+        let plan = |split, ring_kib, window_kib, handover| PackedPlan {
+            tile_tokens,
+            split,
+            ring_kib,
+            window_kib,
+            handover,
+            fp8_input,
         };
-        PackedPlan { tile_tokens, split, ring_kib, window_kib, handover, fp8_input, warps: false }
+        if !hopper {
+            return plan(sharers(2 * multiprocessors, 8), 0, 0, Handover::Start);
+        }
+        if tile_tokens > 32 {
+            // Such a block has a multiprocessor to itself, and clusters of four then leave too many of them over.
+            return plan(sharers(multiprocessors, 3), 216, 216, Handover::Sums);
+        }
+        // Half of each multiprocessor is left for the next kernel to start in, unless unpacking a long row needs it.
+        let (most, long) = if tile_tokens == 8 { (8, 16) } else { (4, 8) };
+        let few_bits = layout.kind.0.is_some_and(|codes| codes.bits() < 8);
+        let mut split = 1 << sharers(multiprocessors, most).ilog2();
+        if few_bits && layout.blocks > long * split {
+            split = 1 << sharers(2 * multiprocessors, most).ilog2();
+        }
+        let ring_kib = if few_bits || tile_tokens == 8 { 72 } else { 108 };
+        plan(
+            split,
+            ring_kib,
+            36,
+            if tasks > multiprocessors && !few_bits { Handover::Sums } else { Handover::LastCopy },
+        )
     }
 }
 
@@ -96,6 +115,6 @@ impl PackedTuning {
         if tile_tokens == 256 && 4 * tasks(256) < 3 * card.multiprocessors {
             tile_tokens = 128;
         }
-        card.divide(tile_tokens, tasks(tile_tokens), layout.blocks, fp8_input)
+        card.divide(tile_tokens, tasks(tile_tokens), layout, fp8_input)
     }
 }

@@ -33,12 +33,11 @@ struct Variant {
     groups: usize,
     tokens: usize,
     fp8_input: bool,
-    warps: bool,
 }
 
 impl Variant {
     fn new(layout: &Layout, tokens: usize, fp8_input: bool) -> Self {
-        Self { coding: layout.kind.coding(), groups: layout.groups, tokens, fp8_input, warps: false }
+        Self { coding: layout.kind.coding(), groups: layout.groups, tokens, fp8_input }
     }
 
     /// Those that plans choose among.
@@ -60,7 +59,6 @@ impl Variant {
                 ("TOKENS", self.tokens),
                 ("GROUPS", self.groups),
                 ("FP8_INPUT", usize::from(self.fp8_input)),
-                ("WARPS", usize::from(self.warps)),
             ],
         )
     }
@@ -70,7 +68,7 @@ impl Variant {
 pub fn catalog(hopper: bool) -> Vec<Program> {
     let exact = [(0, 0, 8), (1, 4, 16), (2, 8, 32), (3, 1, if hopper { 128 } else { 8 }), (4, 2, 64), (5, 0, 64)];
     let rounded = [(0, 0, 128), (0, 1, 256)].into_iter().filter(|_| hopper);
-    let variant = |(coding, groups, tokens), fp8_input| Variant { coding, groups, tokens, fp8_input, warps: false };
+    let variant = |(coding, groups, tokens), fp8_input| Variant { coding, groups, tokens, fp8_input };
     let variants =
         exact.map(|sizes| variant(sizes, false)).into_iter().chain(rounded.map(|sizes| variant(sizes, true)));
     let dtypes = [Dtype::Bf16, Dtype::F16];
@@ -180,7 +178,7 @@ impl PackedProducts {
     /// # Safety
     /// `work` covers what the launch touches, and none of its weights has more blocks than `layout`.
     pub(super) unsafe fn launch(&self, layout: &Layout, plan: PackedPlan, input: &Tensor, work: Work) -> Result<()> {
-        let PackedPlan { tile_tokens, split, ring_kib, window_kib, handover, fp8_input, warps } = plan;
+        let PackedPlan { tile_tokens, split, ring_kib, window_kib, handover, fp8_input } = plan;
         let (Card { multiprocessors, hopper }, blocks) =
             (self.card, (work.token_tiles * work.row_tiles) as usize * split);
         assert!(hopper || split == 1 || blocks <= SHARING_BLOCKS * multiprocessors);
@@ -222,7 +220,7 @@ impl PackedProducts {
         let launch = Launch::new([blocks, 1, 1], threads)
             .shared((stages * stage_bytes).max(tile_tokens * SUM_BYTES) + ALIGNMENT_SLACK)
             .cluster(if hopper { split } else { 1 });
-        let variant = Variant { warps, ..Variant::new(layout, tile_tokens, fp8_input) };
+        let variant = Variant::new(layout, tile_tokens, fp8_input);
         let mut modules = self.modules.borrow_mut();
         // Only a plan from outside finds none.
         let module = modules
