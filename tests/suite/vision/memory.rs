@@ -33,12 +33,13 @@ fn page(number: u32) -> Vec<u8> {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "it computes for several minutes"]
 async fn two_hundred_pages_run_in_bounded_memory() {
-    // One text layer and a tower that attends in windows keep the arithmetic within a CPU's reach.
+    // One text layer with one head, and a tower that attends in windows, keep the arithmetic within a CPU's reach.
     let checkpoint = Checkpoint::of("qwen2_5_vl.published");
     let mut tower = checkpoint.json("config.json")["vision_config"].take();
     tower["fullatt_block_indexes"] = json!([]);
     checkpoint
         .set("config.json", json!({"vision_config": tower, "num_hidden_layers": 1, "max_position_embeddings": 8192}));
+    checkpoint.set("config.json", json!({"head_dim": 64, "num_attention_heads": 1, "num_key_value_heads": 1}));
     let flags =
         "--load-format dummy --max-pixels 4m --kv-pages 2048 --decoding-memory 256MiB --media-cache-memory 128MiB";
     let server = Server::start(&checkpoint, flags).await;

@@ -63,6 +63,18 @@ async fn a_videos_time_stays_within_the_context() {
     assert!(!is_alike(&lasting(128.0).await, &longest));
 }
 
+/// Halfway through its resizing, the tall frame would be 5,600 x 20,000 pixels.
+#[tokio::test]
+async fn frames_take_the_shape_of_the_first_unless_that_would_blow_them_up() {
+    let server = Server::of("qwen2_vl", "").await;
+    let video = |height| {
+        let frames = [noise(5600, 28, 1), noise(1, height, 2)].map(|frame| data_url(&frame));
+        ask(&[json!({"type": "video", "video": frames, "max_pixels": 5600 * 28})], json!({}))
+    };
+    assert!(server.choice(video(100)).await.prompt_ids.len() > 200);
+    server.post(CHAT, video(20_000)).await.assert_error(400, &["content[0].video[1]", "1 x 20000", "first frame"]);
+}
+
 #[tokio::test]
 async fn files_are_sampled_and_turned_upright_and_bad_ones_refused() {
     let server = Server::of("qwen2_vl", "--max-model-len 256").await;
