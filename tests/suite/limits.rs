@@ -125,13 +125,13 @@ async fn check_waiting_requests(limit: usize, n: usize) {
     let server = Server::start(&Checkpoint::with_long_context(), &flags).await;
     server.process.cap_growth(ROOM_BYTES);
     let _running = server.endless_stream().await;
-    let send = || Reply::to(server.request_with(COMPLETIONS, json!({"prompt": "Hi", "n": n})));
-    let _queued: JoinSet<_> = (0..limit / n).map(|_| send()).collect();
+    let request = || server.request_with(COMPLETIONS, json!({"prompt": "Hi", "n": n}));
+    let _queued: JoinSet<_> = (0..limit / n).map(|_| request().send()).collect();
     server.await_metric("flotilla_requests_waiting", limit as f64).await;
     let mut times = Vec::new();
     for _ in 0..9 * limit / n {
         let began = Instant::now();
-        send().await.assert_error(429, &[]);
+        Reply::to(request()).await.assert_error(429, &[]);
         times.push(began.elapsed());
     }
     assert_mostly_quick("waiting requests", times);
@@ -169,8 +169,13 @@ async fn ten_times_a_small_queue_is_refused_at_once() {
 }
 
 #[tokio::test]
-#[ignore = "it takes 2 GiB of memory, and a minute"]
-async fn ten_times_the_default_queues_is_refused_at_once() {
-    check_waiting_requests(4096, 128).await;
+#[ignore = "it takes minutes"]
+async fn ten_times_the_default_waiting_requests_are_refused_at_once() {
+    check_waiting_requests(4096, 16).await;
+}
+
+#[tokio::test]
+#[ignore = "it takes 2 GiB of memory"]
+async fn ten_times_the_default_waiting_bytes_are_refused_at_once() {
     check_waiting_bytes(2048 * MIB, 31).await;
 }

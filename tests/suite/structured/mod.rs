@@ -95,7 +95,7 @@ async fn a_bad_or_costly_grammar_fails_only_its_own_request() {
         (json!({"structured_outputs": {"regex": "(?<=a)b"}}), "look-around"),
         (json!({"regex": "a", "guided_choice": ["a"]}), "together"),
         (json!({"regex": "a", "ignore_eos": true}), "ignore_eos"),
-        (json!({"guided_grammar": "start: <|no such token|>"}), "guided_grammar"),
+        (json!({"guided_grammar": "start: <|nothing|>"}), "unknown special token"),
         (grammar("r0", 10_000, |n| format!("r{n}: r{}", n + 1)), "guided_grammar"),
         (grammar("T0", 60, |n| format!("T{n}: T{0} T{0}", n + 1)), "written out"),
         (json!({"guided_choice": ["a".repeat(1 << 20)]}), "the limit is"),
