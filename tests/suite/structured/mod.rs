@@ -99,14 +99,13 @@ async fn a_bad_or_costly_grammar_fails_only_its_own_request() {
         (grammar("r0", 10_000, |n| format!("r{n}: r{}", n + 1)), "guided_grammar"),
         (grammar("T0", 60, |n| format!("T{n}: T{0} T{0}", n + 1)), "written out"),
         (json!({"guided_choice": ["a".repeat(1 << 20)]}), "the limit is"),
-        // This one compiles, and has too many alternatives only after some tokens.
-        (
-            grammar("/[0-9]{12}/ (\"a\"", 2500, |n| format!("| \"a\" \"{n}\"{}", if n == 2499 { ")" } else { "" })),
-            "cannot be followed",
-        ),
+        // This one compiles, and its parser outgrows the limit after twenty digits, unless a `!` ends the answer.
+        (grammar("r0 \"!\"\nr100: /[0-9]/ r0?", 100, |n| format!("r{n}: r{} | \"!\"", n + 1)), "cannot be followed"),
     ];
+    let bang = server.tokenize(json!({"prompt": "!", "add_special_tokens": false})).await[0].to_string();
     for (fields, cause) in rows {
-        let (began, request) = (Instant::now(), merged(json!({"prompt": "Hi", "max_tokens": 30}), fields));
+        let request = merged(json!({"prompt": "Hi", "max_tokens": 60, "logit_bias": {&bang: -100}}), fields);
+        let began = Instant::now();
         let reply = server.post(COMPLETIONS, request).await;
         println!("{:?}: {}", began.elapsed(), reply.text);
         reply.assert_error(400, &[cause]);
