@@ -20,7 +20,7 @@ pub use tools::ToolChoice;
 
 use self::{
     calls::{CallReader, Calling, Duty},
-    thought::{Thinking, ThoughtReader},
+    thought::{Fate, Thinking, ThoughtReader},
 };
 use crate::{catalog::Model, error::ApiResult, request::Chat};
 
@@ -111,6 +111,10 @@ impl Reader {
     /// Appends what is now certain. The last piece, which may be empty, releases everything.
     pub fn push(&mut self, reading: &Reading, piece: &str, is_last: bool, content: &mut String, aside: &mut Aside) {
         let answer = match &reading.thinking {
+            // Even so the block is kept from the call reader, for which an enforced call must come first.
+            Some(thinking) if thinking.fate == Fate::LeftInContent => {
+                self.thought.push(thinking, piece, is_last, content)
+            }
             Some(thinking) => self.thought.push(thinking, piece, is_last, &mut aside.reasoning),
             None => piece.into(),
         };

@@ -76,7 +76,7 @@ fn text_of(message: &Value) -> String {
 }
 
 impl ThoughtReader {
-    /// Returns what belongs to the answer proper.
+    /// Returns what belongs to the answer proper. A block that is left in the content goes to `reasoning` unchanged.
     pub fn push<'a>(
         &mut self,
         rules: &Thinking,
@@ -85,15 +85,15 @@ impl ThoughtReader {
         reasoning: &mut String,
     ) -> Cow<'a, str> {
         self.was_thinking = false;
-        if self.phase == Phase::Answering || rules.fate == Fate::LeftInContent {
+        if self.phase == Phase::Answering {
             return piece.into();
         }
         self.held.push_str(piece);
         if self.phase == Phase::Opening {
-            self.open(rules, is_last);
+            self.open(rules, is_last, reasoning);
         }
         if self.phase == Phase::Thinking {
-            self.was_thinking = true;
+            self.was_thinking = rules.fate != Fate::LeftInContent;
             self.think(rules, is_last, reasoning);
         }
         if self.phase == Phase::Closed {
@@ -106,12 +106,15 @@ impl ThoughtReader {
     }
 
     /// A model may repeat the marker that its template wrote.
-    fn open(&mut self, rules: &Thinking, is_last: bool) {
+    fn open(&mut self, rules: &Thinking, is_last: bool, reasoning: &mut String) {
         let text = self.held.trim_start();
         let leading = self.held.len() - text.len();
         let is_in_reach = leading <= MAX_LEADING_BYTES;
         if is_in_reach && text.starts_with(rules.open) {
-            self.held.drain(..leading + rules.open.len());
+            let opening = self.held.drain(..leading + rules.open.len());
+            if rules.fate == Fate::LeftInContent {
+                reasoning.extend(opening);
+            }
             self.phase = Phase::Thinking;
         } else if is_last || !is_in_reach || !rules.open.starts_with(text) {
             self.phase = if rules.is_open { Phase::Thinking } else { Phase::Answering };
@@ -127,12 +130,14 @@ impl ThoughtReader {
                 (self.held.len() - begun.unwrap_or(0), 0)
             }
         };
-        if rules.fate == Fate::Separated {
-            self.spacing.write(&self.held[..end], true, reasoning);
+        match rules.fate {
+            Fate::Separated => self.spacing.write(&self.held[..end], true, reasoning),
+            Fate::LeftInContent => reasoning.push_str(&self.held[..end + skipped]),
+            Fate::Dropped => {}
         }
         self.held.drain(..end + skipped);
         if skipped > 0 {
-            self.phase = Phase::Closed;
+            self.phase = if rules.fate == Fate::LeftInContent { Phase::Answering } else { Phase::Closed };
         }
     }
 }

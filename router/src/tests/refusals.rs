@@ -63,6 +63,22 @@ async fn values_that_ask_for_nothing_and_bodies_saved_on_windows_are_accepted() 
 }
 
 #[tokio::test]
+async fn an_empty_value_of_any_type_turns_no_feature_on() {
+    let stage = Stage::new().await;
+    let names = "ebnf guided_choice guided_grammar guided_regex json_schema lora_path mm_processor_kwargs no_stop_trim \
+        priority prompt_embeds regex response_format structured_outputs";
+    let all = |empty: Value| names.split(' ').map(|name| (name, empty.clone())).collect::<Value>();
+    let text = json!({"response_format": {"type": "text", "json_schema": {"schema": {"type": "object"}}}});
+    for fields in [json!(false), json!(0), json!(""), json!([]), json!({})].map(all).into_iter().chain([text]) {
+        for (route, body) in [(CHAT, json!({"messages": user("a")})), (COMPLETE, json!({"prompt": "a"}))] {
+            let body = merged(body, fields.clone()).to_string();
+            assert_eq!(stage.send(route, body.clone()).await.status(), 200, "{body}");
+            assert_eq!(stage.coordinator.calls().pop().unwrap().grammar, "", "{body}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn bad_routes_and_bodies_get_openais_error_shape() {
     let stage = Stage::with(checkpoint(), Limits { max_body_bytes: 1000, ..Limits::default() }).await;
     error_of(stage.get("/v1/nothing").await, 404).await;

@@ -53,11 +53,15 @@ pub fn response_format(fields: Fields) -> ApiResult<Option<Constraint>> {
 }
 
 fn format(mut fields: Fields, layout: &Layout) -> ApiResult<Option<Constraint>> {
-    let (kind, mut nested) = (fields.optional::<String>("type")?, fields.nested("json_schema")?);
+    let kind = fields.optional::<String>("type")?;
+    if kind.as_deref() == Some("text") {
+        return Ok(None);
+    }
+    let mut nested = fields.nested("json_schema")?;
     let holder = if fields.peek("schema").is_some() { &mut fields } else { &mut nested };
     let (schema, field) = (holder.optional::<Value>("schema")?, holder.path("schema"));
     match (kind.as_deref(), schema) {
-        (None | Some("text"), None) => Ok(None),
+        (None, None) => Ok(None),
         (Some("json_object"), None) => Ok(Some(Constraint::any_object(fields.path("type"), layout.clone()))),
         (Some("json_schema"), None) => Err(ApiError::field(field, "is required when the type is \"json_schema\"")),
         (Some("json_schema" | "json_object"), Some(schema)) => {
@@ -65,8 +69,7 @@ fn format(mut fields: Fields, layout: &Layout) -> ApiResult<Option<Constraint>> 
         }
         (kind, _) => {
             let kind = excerpt(kind.unwrap_or_default());
-            let complaint =
-                format!("must be \"json_schema\", \"json_object\" or, with no schema, \"text\", but is {kind:?}");
+            let complaint = format!("must be \"json_schema\", \"json_object\" or \"text\", but is {kind:?}");
             Err(ApiError::field(fields.path("type"), complaint))
         }
     }

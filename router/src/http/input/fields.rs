@@ -37,6 +37,12 @@ impl Fields {
         self.values.get(name).filter(|value| !value.is_null())
     }
 
+    pub fn forget_if(&mut self, name: &str, is_unwanted: fn(&Value) -> bool) {
+        if let Some(value) = self.values.get_mut(name).filter(|value| is_unwanted(value)) {
+            *value = Value::Null;
+        }
+    }
+
     pub fn optional<T: FromJson>(&mut self, name: &str) -> ApiResult<Option<T>> {
         let value = self.values.get_mut(name).map(Value::take).filter(|value| !value.is_null());
         value.map(T::from_json).transpose().map_err(|misfit| {

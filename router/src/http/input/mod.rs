@@ -19,7 +19,7 @@ pub use sglang::generate;
 use self::{
     embedded::embedded_prompts,
     fields::{FromJson, array_of},
-    unsupported::{refuse_switches, refuse_unsupported, unsupported},
+    unsupported::{forget_unused_features, refuse_switches, refuse_unsupported, unsupported},
 };
 use super::output::{Delivery, Endpoint, Presentation, StreamedUsage, TokenNames};
 use crate::{
@@ -30,6 +30,7 @@ use crate::{
 };
 
 pub fn chat(fields: &mut Fields) -> ApiResult<Request> {
+    forget_unused_features(fields);
     refuse_unsupported(fields)?;
     if fields.or_default("echo")? {
         return Err(unsupported("echo"));
@@ -46,6 +47,7 @@ pub fn chat(fields: &mut Fields) -> ApiResult<Request> {
 }
 
 pub fn completion(fields: &mut Fields) -> ApiResult<Request> {
+    forget_unused_features(fields);
     refuse_unsupported(fields)?;
     if !matches!(tools::wishes(fields)?.tool_choice, Some(ToolChoice::None)) {
         refuse_switches(fields, &["tools"])?;

@@ -29,6 +29,22 @@ const SWITCHES: &[&str] = &[
     "vllm_xargs",
 ];
 
+/// These are honoured, but they too ask for nothing when false, zero or empty, whatever their type.
+const OPTIONAL_FEATURES: &[&str] = &[
+    "ebnf",
+    "guided_choice",
+    "guided_grammar",
+    "guided_regex",
+    "json_schema",
+    "mm_processor_kwargs",
+    "no_stop_trim",
+    "priority",
+    "prompt_embeds",
+    "regex",
+    "response_format",
+    "structured_outputs",
+];
+
 type IsNeutral = fn(&Value) -> bool;
 
 const OTHERS: &[(&str, IsNeutral)] = &[
@@ -48,6 +64,11 @@ pub fn is_off(value: &Value) -> bool {
         Value::Array(items) => items.is_empty(),
         Value::Object(fields) => fields.values().all(Value::is_null),
     }
+}
+
+/// Some languages cannot tell an empty object from an empty array, or from false.
+pub fn forget_unused_features(fields: &mut Fields) {
+    OPTIONAL_FEATURES.iter().for_each(|name| fields.forget_if(name, is_off));
 }
 
 pub fn refuse_unsupported(fields: &Fields) -> ApiResult<()> {

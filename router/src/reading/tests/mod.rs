@@ -211,6 +211,23 @@ fn reasoning_is_only_what_a_leading_block_holds() {
 }
 
 #[test]
+fn calls_are_found_after_reasoning_that_is_left_in_the_content() {
+    let duties = [Duty::Free, Duty::ValidCalls, Duty::CallsOrConstraint, Duty::Calls];
+    for (format, duty) in Format::ALL.into_iter().flat_map(|format| duties.map(|duty| (format, duty))) {
+        for (is_open, block) in [(false, "\n<think>\na <tool_call> b\n</think>"), (true, "a\n</think>")] {
+            let mut reading = sample_reading(format, duty, Some(is_open));
+            reading.thinking.as_mut().unwrap().fate = Fate::LeftInContent;
+            let text = format!("{block}\n\n{}", written(format, &json!({"city": "Oslo"})));
+            let expected = (String::new(), block.to_owned(), calls(&[("weather", OSLO), ("now", "{}")]));
+            assert_eq!(check_splits(&reading, &text, []), expected, "{text:?}");
+            for text in [format!("{block}\n\nc\n"), block[..block.len() - 2].to_owned()] {
+                assert_eq!(everywhere(&reading, &text), (String::new(), text.clone(), Vec::new()));
+            }
+        }
+    }
+}
+
+#[test]
 fn content_is_not_held_and_a_call_is_released_at_its_end() {
     let reading = sample_reading(Hermes, Duty::Free, Some(false));
     let (mut reader, mut content, mut aside) = (reading.reader().unwrap(), String::new(), Aside::default());
