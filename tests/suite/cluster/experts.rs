@@ -73,6 +73,20 @@ async fn a_placement_changes_under_load_and_outlives_every_process() {
 }
 
 #[tokio::test]
+async fn packed_experts_move_too() {
+    let mut cluster = Cluster::new().await;
+    cluster.add_router("").await;
+    cluster.add_coordinator("--rebalance-interval off").await;
+    cluster.add_workers(2, "").await;
+    cluster.add_model(MODEL, &Checkpoint::of("fp8_block"), "--ep 2 --dp 1").await;
+    cluster.await_replicas(1).await;
+    let swapped = json!({"layers": [{"layer": 1, "ranks": [[2, 3], [0, 1]]}]});
+    run(&mut cluster.command("experts pin --wait --file -"), &swapped.to_string()).await.success();
+    assert_eq!(cluster.node("coordinator-1").metric(SWITCHED).await, 1.0);
+    cluster.assert_answers_of("fp8_block").await;
+}
+
+#[tokio::test]
 async fn an_invalid_placement_is_refused_and_an_operator_rebalances() {
     let cluster = cluster_of(2, "--rebalance-interval off", "--ep 2 --dp-attention --redundant-experts 2").await;
     assert_names(&cluster.operate("experts rebalance").await.failure(), &["no tokens have been counted"]);
