@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use flotilla_cluster::{Batch, Cluster, LoadFormat, ModelSpec, View, store::StoreError};
-use flotilla_coordinator::planner::Demand;
+use flotilla_coordinator::{drafter::with_draft, planner::Demand};
 use flotilla_models::{Checkpoint, Files};
 
 /// The model at exactly this checkpoint.
@@ -15,8 +15,9 @@ pub fn pinned(request: ModelSpec, checkpoint: &Checkpoint) -> ModelSpec {
 /// It downloads no weights.
 pub async fn check(request: ModelSpec) -> anyhow::Result<(ModelSpec, Demand)> {
     let checkpoint = Checkpoint::fetch(&request.source, request.commit.as_deref(), Files::Metadata).await?;
-    let spec = pinned(request, &checkpoint);
-    let demand = Demand::new(&checkpoint.architecture()?, &spec.options)?;
+    let mut spec = crate::adapters::pin(pinned(request, &checkpoint), &checkpoint).await?;
+    let architecture = with_draft(checkpoint.architecture()?, &mut spec.options, true).await?;
+    let demand = Demand::new(&architecture, &spec.options)?;
     if spec.commit.is_none() && spec.options.load_format != LoadFormat::Dummy {
         checkpoint.weight_files()?;
     }
@@ -34,8 +35,13 @@ pub async fn save(cluster: &Cluster, view: &View, spec: ModelSpec) -> anyhow::Re
 
 pub fn ensure_names_free<'a>(models: impl Iterator<Item = &'a ModelSpec>, spec: &ModelSpec) -> anyhow::Result<()> {
     for other in models.filter(|other| other.name != spec.name) {
+        for adapter in &spec.adapters {
+            let (name, model) = (&adapter.name, &other.name);
+            let free = all_names(other).all(|taken| taken != name);
+            ensure!(free, "model {model:?} already answers to {name:?}; give the adapter another name");
+        }
         for name in names(spec) {
-            let free = names(other).all(|taken| taken != name);
+            let free = all_names(other).all(|taken| taken != name);
             ensure!(free, "model {:?} already answers to {name:?}; choose another --served-model-name", other.name);
         }
     }
@@ -56,6 +62,11 @@ pub fn stage(batch: &mut Batch, view: &View, mut spec: ModelSpec) -> ModelSpec {
 /// Whether [`save`] failed only because the record, or the store itself, was new since the view.
 pub fn is_conflict(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(StoreError::Conflict))
+}
+
+/// With those of its adapters.
+pub fn all_names(spec: &ModelSpec) -> impl Iterator<Item = &String> {
+    names(spec).chain(spec.adapters.iter().map(|adapter| &adapter.name))
 }
 
 pub fn names(spec: &ModelSpec) -> impl Iterator<Item = &String> {

@@ -1,5 +1,6 @@
 //! The `flotilla` command.
 
+mod adapters;
 mod bench;
 mod catalog;
 mod chat;
@@ -8,6 +9,7 @@ mod flags;
 mod logging;
 mod models_file;
 mod operate;
+mod picture;
 mod plan;
 mod process;
 mod pulse;
@@ -25,7 +27,7 @@ use std::{
 use clap::{Parser, Subcommand};
 
 use logging::LogFlags;
-use operate::{experts, model, orders, status};
+use operate::{adapter, experts, model, orders, status};
 
 /// How long tasks have to be dropped at the exit, which logs the usage of the requests that were still open.
 const WIND_DOWN: Duration = Duration::from_millis(250);
@@ -54,6 +56,9 @@ enum Command {
     /// Add, change, remove or list a cluster's models
     #[command(subcommand)]
     Model(model::Command),
+    /// Add, remove or list LoRA adapters while their models run
+    #[command(subcommand)]
+    Adapter(adapter::Command),
     /// Draw a cluster's models, replicas and workers
     Status(status::Args),
     /// Show, pin or rebalance where a model's experts are
@@ -119,6 +124,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             Command::Coordinator(args) => roles::coordinator::run(*args).await,
             Command::Worker(args) => roles::worker::run(*args).await,
             Command::Model(command) => model::run(command).await,
+            Command::Adapter(command) => adapter::run(command).await,
             Command::Status(args) => status::run(args).await,
             Command::Experts(command) => experts::run(command).await,
             Command::Cordon(args) => orders::cordon(args).await,

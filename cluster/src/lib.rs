@@ -15,6 +15,8 @@ mod view;
 pub use backoff::Backoff;
 pub use handle::{Batch, Cluster, Leadership, Registration};
 pub use records::{
+    AdapterSpec,
+    Drafter, Speculation,
     Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Dtype, Encoder, EncoderRecord, Epoch, ExpertLayout,
     ExpertPlacement, Failure, FailureKind, LayerExperts, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus,
     ProvenPlacement, Quantization, Record, ReplicaRecord, ReplicaState, Restart, SetAside, Split, TowerPlacing,

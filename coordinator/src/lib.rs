@@ -1,6 +1,7 @@
 //! The coordinator. Each one schedules the replicas assigned to it, and the elected one also makes the assignments.
 
 mod cache;
+pub mod drafter;
 mod encoders;
 pub mod experts;
 mod leader;

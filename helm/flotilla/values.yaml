@@ -36,6 +36,14 @@ models: []
 #    minPixels: auto
 #    maxPixels: auto
 #    quantization: none
+#    speculative: mtp        # or ngram, or an EAGLE draft
+#    speculativeRevision: main
+#    numSpeculativeTokens: 3
+#    draftLength: auto
+#    lora: {sql: acme/sql}   # adapters by name: folders, or Hub names with an optional @REVISION
+#    enableLora: true        # room for adapters that come later
+#    maxLoras: 8
+#    maxLoraRank: 16
 #    toolCallParser: auto
 #    reasoningParser: auto
 #    extraArgs: []

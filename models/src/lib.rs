@@ -11,11 +11,13 @@ mod sharding;
 mod vision;
 
 pub use architecture::{
+    Draft, Wiring,
     Architecture, Attention, DeltaNet, Dense, Dtype, ExpertGroups, ExpertParameters, Experts, FeedForward, Gate, Head,
     LatentAttention, Layer, Mixer, Norm, NormKind, NormSpan, Parameter, Projection, QkNorms, QueryCompression, Reach,
     Routing, RowRun, Scoring, Sharpening, SparseBlocks, Tensor,
 };
 pub use checkpoint::{
+    Adapter, AdapterTargets, UpdateSlice,
     AddedToken, Checkpoint, Filter, Processor, Treatment, Files, GgufBlock, GgufTensor, GgufType, Pooler, Pooling, Progress, SamplingDefaults, TiktokenDialect, TokenizerConfig, TokenizerFile,
     TokenizerFormat,
 };

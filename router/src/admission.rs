@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use flotilla_proto::internal::Adapter;
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -43,6 +44,7 @@ struct Draft {
     identity: Identity,
     request: Request,
     target: Target,
+    adapter: Option<Adapter>,
     pool: Arc<Pool>,
 }
 
@@ -162,7 +164,8 @@ fn prepare(service: &Service, account: &Account, mut request: Request, may_wait:
         Identity::new(prefix, account.id(), request.model.clone().unwrap_or_else(|| entry.name().to_owned()));
     let target = version.target()?;
     let parts = request.input.take_parts(&target, &service.limits.media)?;
-    let draft = Draft { identity, request, target, pool: version.pool.clone() };
+    let adapter = entry.adapter(&identity.model).map(Adapter::from);
+    let draft = Draft { identity, request, target, adapter, pool: version.pool.clone() };
     Ok(match parts.is_empty() {
         true => Preparation::Done(draft.finish(&[], service)?),
         false => Preparation::Illustrated(Box::new(draft), parts),
@@ -171,8 +174,8 @@ fn prepare(service: &Service, account: &Account, mut request: Request, may_wait:
 
 impl Draft {
     fn finish(self, planned: &[Arc<Planned>], service: &Service) -> ApiResult<Box<Prepared>> {
-        let Self { identity, request, target, pool } = self;
-        let request = ValidRequest::new(request, planned, target.model, target.context, &service.limits)?;
+        let Self { identity, request, target, adapter, pool } = self;
+        let request = ValidRequest::new(request, planned, target.model, target.context, &service.limits)?.with_adapter(adapter);
         Ok(Box::new(Prepared { identity, request, pool }))
     }
 }

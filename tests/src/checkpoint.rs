@@ -98,9 +98,13 @@ impl Checkpoint {
     }
 
     pub fn edit_tensors(&self, edit: impl FnOnce(&mut BTreeMap<String, Tensor>)) {
-        let mut tensors = weights::read(&self.file(WEIGHTS));
+        self.edit_tensors_of(WEIGHTS, edit);
+    }
+
+    pub fn edit_tensors_of(&self, file: &str, edit: impl FnOnce(&mut BTreeMap<String, Tensor>)) {
+        let mut tensors = weights::read(&self.file(file));
         edit(&mut tensors);
-        weights::write(&self.file(WEIGHTS), &tensors);
+        weights::write(&self.file(file), &tensors);
     }
 
     /// Deals the tensors out to `count` files with an index, so that every layer spans files. Returns their names.

@@ -68,6 +68,7 @@ impl InstantWorker {
                     let command = command?;
                     epoch = command.epoch;
                     match command.kind? {
+                        command::Kind::LoadAdapter(_) => unreachable!("the model has no adapters"),
                         command::Kind::PrepareExperts(_) | command::Kind::SwitchExperts(_) => unreachable!("the model is dense"),
                         command::Kind::Forget(_) | command::Kind::LearnGrammar(_) | command::Kind::ForgetGrammar(_) => continue,
                         command::Kind::Load(_) => report::Kind::Loaded(Loaded::default()),

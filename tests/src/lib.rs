@@ -31,7 +31,7 @@ pub use meter::allow_open_files;
 pub use monitors::Monitor;
 pub use otlp::{Receiver, Span};
 pub use process::{Finished, Process, flotilla, run};
-pub use reference::{Bf16Figures, Case, GRANITE, Reference, SMOLLM2, Step};
+pub use reference::{Bf16Figures, Case, GRANITE, Reference, SMOLLM2, Step, data_url, fixture_file};
 pub use server::{MODEL, Server, serve};
 pub use wave::{Lane, SEQUENCES, STREAMS, Wave, under_load, under_load_of};
 pub use weights::Tensor;

@@ -69,7 +69,7 @@ pub struct Case {
     pub greedy: Vec<Step>,
     pub greedy_text: String,
     pub eos_index: Option<usize>,
-    /// The last token's final hidden state, of length 1. One case of each tiny fixture has it.
+    /// The last token's final hidden state, of length 1. One case of most tiny fixtures has it.
     pub embedding: Option<Vec<f64>>,
 }
 

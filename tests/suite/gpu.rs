@@ -5,11 +5,11 @@
 use std::env;
 use std::time::{Duration, Instant};
 
-use flotilla_tests::{Choice, GRANITE, Reference, SMOLLM2, Server};
+use flotilla_tests::{Api, Choice, GRANITE, Reference, SMOLLM2, Server};
 use futures::future::join_all;
 use serde_json::json;
 
-use crate::{embeddings, structured};
+use crate::{adapters, embeddings, structured};
 
 for_each_fixture!(#[ignore = "needs a GPU"] one_worker: check_layout(1, ""));
 for_each_fixture!(#[ignore = "needs a GPU"] float16: check_layout(1, "--dtype float16"));
@@ -50,6 +50,20 @@ for_fixtures!([#[ignore = "needs a GPU"]] quantised_pp2: check_quantised(2, "--p
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_ep2: check_quantised(2, "--ep 2"); fp8_block "fp8_block" nvfp4 "nvfp4");
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_float16: check_quantised(1, "--dtype float16"); awq "awq" gptq "gptq" fp8_block "fp8_block");
 
+for_each_draft!(#[ignore = "needs a GPU"] drafts_one_worker: check_draft(1, ""));
+for_each_draft!(#[ignore = "needs a GPU"] drafts_tp2: check_draft(2, "--tp 2"));
+for_each_draft!(#[ignore = "needs a GPU"] drafts_pp2: check_draft(2, "--pp 2"));
+for_fixtures!([#[ignore = "needs a GPU"]] drafts_eager: check_draft(1, "--enforce-eager"); qwen3_5_mtp "qwen3_5_mtp");
+for_fixtures!([#[ignore = "needs a GPU"]] drafts_rejected: check_layout(1, "--speculative mtp --draft-length fixed"); deepseek_v3 "deepseek_v3.published" qwen3_5_moe "qwen3_5_moe.published");
+for_fixtures!([#[ignore = "needs a GPU"]] drafts_dp_attention: check_layout(2, "--speculative mtp --ep 2 --dp-attention"); deepseek_v3 "deepseek_v3.published");
+for_fixtures!([#[ignore = "needs a GPU"]] drafts_looked_up: check_layout(1, "--speculative ngram --prompt-lookup-min 1 --draft-length fixed"); qwen3_5 "qwen3_5" mllama "mllama" mistral "mistral");
+
+for_fixtures!([#[ignore = "needs a GPU"]] adapters_one_worker: check_adapter(1, ""); llama "llama");
+for_fixtures!([#[ignore = "needs a GPU"]] adapters_tp2: check_adapter(2, "--tp 2"); llama "llama");
+for_fixtures!([#[ignore = "needs a GPU"]] adapters_pp2: check_adapter(2, "--pp 2"); llama "llama");
+for_fixtures!([#[ignore = "needs a GPU"]] adapters_in_turns: check_adapter(1, "--max-loras 1 --dtype float16"); llama "llama");
+for_fixtures!([#[ignore = "needs a GPU"]] adapters_drafted: check_adapter(1, "--speculative ngram --prompt-lookup-min 1 --draft-length fixed"); llama "llama");
+
 /// Flags that put `ranks` workers on one device, small enough to share it with other tests.
 ///
 /// `FLOTILLA_TEST_DEVICE` names another card, or `cpu` to try out the tests themselves.
@@ -68,6 +82,30 @@ async fn check_layout(fixture: &str, ranks: usize, more: &str) {
     check_bf16_rule(&server, &Reference::of(fixture), more).await;
 }
 
+/// A draft token is accepted where it equals the forced one.
+async fn check_draft(draft: &str, ranks: usize, more: &str) {
+    let (pair, reference, record) = crate::speculation::recorded::fixture(draft);
+    let server = pair.serve(&flags(ranks, &format!("{} {more}", crate::speculation::FIXED))).await;
+    check_bf16_rule(&server, &reference, more).await;
+    let [drafts, _, accepted] = crate::speculation::counts(&server).await;
+    let (mean, recorded) = (accepted / drafts, record["mean_accepted"].as_f64().unwrap());
+    println!("{draft} {more}: {mean:.2} accepted on average, where {recorded:.2} were recorded");
+    assert!(mean > recorded - 0.3);
+    structured::assert_every_field_constrains(&server).await;
+}
+
+/// In batches with the base model and with another adapter, and then by itself from the prefix cache.
+async fn check_adapter(fixture: &str, ranks: usize, more: &str) {
+    let (base, tuned, idle) = (flotilla_tests::Checkpoint::of(fixture), adapters::tuned(), adapters::idle());
+    let mut command = adapters::serve_with(&base, &[("idle", &idle), ("tuned", &tuned)], &flags(ranks, more));
+    let server = Server::launch(command.args(["--max-num-seqs", "32"])).await;
+    let check = async |model: &str, fixture: &str| {
+        check_bf16_rule(&server.for_model(model), &Reference::of(fixture), &format!("{model} {more}")).await;
+    };
+    tokio::join!(check("idle", fixture), check(flotilla_tests::MODEL, fixture), check("tuned", adapters::TUNED));
+    check("tuned", adapters::TUNED).await;
+}
+
 async fn check_quantised(fixture: &str, ranks: usize, more: &str) {
     check_layout(fixture, ranks, &crate::quantisation::with_rounding(fixture, more)).await;
 }
@@ -84,7 +122,7 @@ async fn check_chunked_and_cached(fixture: &str) {
 
 /// Twice the median error of `transformers` in bfloat16, 85% of the greedy choices and, without experts, three times
 /// its maximum at the 99th percentile. Rounding makes a router choose another expert now and then.
-async fn check_bf16_rule(server: &Server, reference: &Reference, how: &str) -> Vec<Choice> {
+async fn check_bf16_rule(server: &Api, reference: &Reference, how: &str) -> Vec<Choice> {
     let choices =
         join_all(reference.cases.iter().map(|case| {
             server.choice(match case.media {

@@ -72,7 +72,15 @@ macro_rules! for_each_quantised_fixture {
     };
 }
 
+macro_rules! for_each_draft {
+    ($(#[$attribute:meta])* $module:ident: $check:ident $arguments:tt) => {
+        for_fixtures!([$(#[$attribute])*] $module: $check $arguments;
+            qwen2_eagle "qwen2_eagle" llama_eagle3 "llama_eagle3" qwen3_5_mtp "qwen3_5_mtp");
+    };
+}
+
 mod accuracy;
+mod adapters;
 mod api;
 mod bad_input;
 mod cancellation;
@@ -92,6 +100,7 @@ mod quantisation;
 mod routing;
 mod sampling;
 mod security;
+mod speculation;
 mod start_up;
 mod structured;
 mod telemetry;

@@ -44,7 +44,7 @@ impl Wanted {
     /// Fails unless all of it is on this machine.
     pub fn open(&self) -> Result<Checkpoint> {
         let checkpoint = Checkpoint::open(&self.model, &self.commit)?;
-        if self.files == Files::WithWeights {
+        if self.files.has_weights() {
             checkpoint.weight_files()?;
         }
         Ok(checkpoint)

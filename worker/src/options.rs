@@ -5,6 +5,7 @@ use std::str::FromStr;
 use flotilla_kernels::cpu::CpuOptions;
 
 use crate::Error;
+use crate::guides::ReadCompiler;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Device {
@@ -24,11 +25,20 @@ pub struct Options {
     pub memory: Option<u64>,
     /// Where a CPU worker listens for the other ranks, which must be able to dial it.
     pub peer_address: IpAddr,
+    /// A worker has no tokenizer, so whoever starts it says how a checkpoint's grammars are compiled.
+    pub read_compiler: ReadCompiler,
 }
 
 impl Options {
     pub fn new(device: Device) -> Self {
-        Self { device, device_sharers: 1, threads: None, memory: None, peer_address: Ipv4Addr::LOCALHOST.into() }
+        Self {
+            device,
+            device_sharers: 1,
+            threads: None,
+            memory: None,
+            peer_address: Ipv4Addr::LOCALHOST.into(),
+            read_compiler: |_| Err("it was started without a compiler for grammars".into()),
+        }
     }
 
     pub(crate) fn cpu_threads(&self) -> usize {

@@ -42,7 +42,10 @@ struct Usage {
 
 /// Fails if any request does, or is answered with another number of tokens than it asked for.
 pub async fn run(client: &Client, workload: &Workload, vocabulary: u32) -> Result<Run> {
-    let prepare = |&lengths| (client.clone(), lengths, body(&client.model, lengths, workload, vocabulary));
+    let mut models = workload.spread.iter().cycle();
+    let prepare = |&lengths| {
+        (client.clone(), lengths, body(models.next().unwrap_or(&client.model), lengths, workload, vocabulary))
+    };
     let prepared: Vec<_> = workload.requests.iter().map(prepare).collect();
 
     let start = Instant::now();
@@ -119,7 +122,7 @@ mod tests {
     fn workload() -> Workload {
         let requests = vec![Lengths { prompt: 20, output: 3 }, Lengths { prompt: 20, output: 5 }];
         let extra_body = [("top_k".to_owned(), json!(50))].into_iter().collect();
-        Workload { name: "test".to_owned(), temperature: 1.0, requests, extra_body }
+        Workload { name: "test".to_owned(), temperature: 1.0, requests, extra_body, spread: vec!["a".into(), "b".into()] }
     }
 
     fn answer(request: &Value, most_tokens: usize) -> Vec<Value> {
@@ -143,6 +146,7 @@ mod tests {
         let requests = requests.lock().unwrap();
         assert!(requests.iter().all(|request| request["ignore_eos"] == true && request["temperature"] == 1.0));
         assert!(requests.iter().all(|request| request["top_k"] == 50));
+        assert!(requests.iter().all(|it| it["model"] == if it["max_tokens"] == 3 { "a" } else { "b" }));
         let prompt = |request: &Value| serde_json::from_value::<Vec<u32>>(request["prompt"].clone()).unwrap();
         let prompts: std::collections::HashSet<_> = requests.iter().map(prompt).collect();
         assert_eq!(prompts.len(), 4);

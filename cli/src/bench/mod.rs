@@ -38,6 +38,9 @@ pub struct Args {
     /// A JSON object of fields to add to every request, such as {"top_p": 0.9}
     #[arg(long, env = "FLOTILLA_EXTRA_BODY", value_name = "JSON", default_value = "{}")]
     extra_body: Map<String, Value>,
+    /// Models, such as adapters, that a workload's requests name in turn; repeat it or use commas [default: --model]
+    #[arg(long, env = "FLOTILLA_SPREAD", value_name = "NAME", value_delimiter = ',')]
+    spread: Vec<String>,
     /// Print JSON in place of the table
     #[arg(long, env = "FLOTILLA_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
@@ -46,6 +49,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let mut workloads = workload::select(workload::load(args.workloads.as_deref())?, &args.workload)?;
     workloads.iter_mut().for_each(|workload| workload.extra_body.clone_from(&args.extra_body));
+    workloads.iter_mut().for_each(|workload| workload.spread.clone_from(&args.spread));
     let client = Client::connect(args.server).await?;
     let mut summaries = Vec::new();
     let mut outcome = Ok(());

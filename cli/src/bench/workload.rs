@@ -17,6 +17,8 @@ pub struct Workload {
     pub requests: Vec<Lengths>,
     /// Fields that are added to each request, or replace its own.
     pub extra_body: Map<String, Value>,
+    /// The models that its requests name in turn, in place of the client's.
+    pub spread: Vec<String>,
 }
 
 /// In tokens.
@@ -54,6 +56,7 @@ impl Workload {
             temperature: entry.temperature.unwrap_or(0.0),
             requests,
             extra_body: Map::new(),
+            spread: Vec::new(),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Groups of flags, and the parsers of their values.
 
+mod adapters;
 mod device;
 mod etcd;
 mod etcd_access;
@@ -12,10 +13,12 @@ mod placement;
 mod public;
 mod roles;
 pub mod secrets;
+mod speculation;
 pub mod values;
 
 use std::ffi::OsString;
 
+pub use adapters::adapter;
 pub use device::DeviceChoice;
 pub use etcd::EtcdFlags;
 pub use listen::{ListenFlags, Listening, host_name};

@@ -5,6 +5,8 @@ use flotilla_cluster::{Dtype, LoadFormat, ModelOptions, ModelSpec, Quantization,
 use flotilla_models::Checkpoint;
 use flotilla_router::{ReasoningParser, ToolCallParser};
 
+use super::adapters::AdapterFlags;
+use super::speculation::SpeculationFlags;
 use super::values::{Budget, Pin, budget, count, fraction, pin};
 
 const MOST_RANKS: u32 = 1024;
@@ -183,6 +185,12 @@ pub struct OptionFlags {
     /// The most area that a picture or a frame keeps, whatever its request says [default: the checkpoint's, as a default]
     #[arg(long, env = "FLOTILLA_MAX_PIXELS", value_name = "N", value_parser = pin::<{ u32::MAX }>)]
     max_pixels: Option<Pin>,
+
+    #[command(flatten)]
+    speculation: SpeculationFlags,
+
+    #[command(flatten)]
+    pub adapters: AdapterFlags,
 }
 
 impl ModelFlags {
@@ -213,6 +221,7 @@ impl OptionFlags {
             source: source.to_owned(),
             commit: self.revision.clone(),
             options: self.applied_to(ModelOptions::default()),
+            adapters: self.adapters.listed(),
             ..ModelSpec::default()
         })
     }
@@ -229,6 +238,8 @@ impl OptionFlags {
     pub fn applied_to(&self, old: ModelOptions) -> ModelOptions {
         let tp = self.tp.unwrap_or(old.tp);
         ModelOptions {
+            max_loras: self.adapters.max_loras(&old),
+            max_lora_rank: self.adapters.max_lora_rank(&old),
             dtype: self.dtype.unwrap_or(old.dtype),
             quantization: self.quantization.unwrap_or(old.quantization),
             load_format: self.load_format.unwrap_or(old.load_format),
@@ -253,6 +264,7 @@ impl OptionFlags {
             encoders: self.encoders.unwrap_or(old.encoders),
             min_pixels: self.min_pixels.unwrap_or(old.min_pixels),
             max_pixels: self.max_pixels.unwrap_or(old.max_pixels),
+            speculation: self.speculation.applied_to(old.speculation),
         }
     }
 

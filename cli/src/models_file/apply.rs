@@ -3,7 +3,7 @@
 use flotilla_cluster::{Batch, Cluster, ModelSpec, View, store::StoreError};
 use futures::future::join_all;
 
-use crate::catalog;
+use crate::{adapters, catalog};
 
 /// Returns whether every model is now as listed. A model that no file ever listed is left alone.
 pub async fn apply(cluster: &Cluster, requests: &[ModelSpec]) -> Result<bool, StoreError> {
@@ -60,13 +60,14 @@ async fn resolve(view: &View, request: &ModelSpec) -> ModelSpec {
         commit: pinned_commit(view, request).or_else(|| request.commit.clone()),
         declared: Some(Box::new(request.clone())),
         from_file: true,
+        adapters: adapters::inherited(request, view.models.get(&request.name)),
         ..request.clone()
     };
     match catalog::check(wanted.clone()).await {
         Ok((spec, _)) => spec,
         Err(error) => {
             tracing::error!("model {:?} of the models file cannot be served: {error:#}", request.name);
-            ModelSpec { unchecked: true, ..wanted }
+            ModelSpec { unchecked: true, ..adapters::without_faulty(wanted).await }
         }
     }
 }

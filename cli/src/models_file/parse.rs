@@ -32,7 +32,7 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<ModelSpec>> {
         }
         let line = std::mem::take(&mut continued) + line;
         let Some(request) = parse_line(&line).with_context(|| format!("line {number}"))? else { continue };
-        for name in catalog::names(&request) {
+        for name in catalog::all_names(&request) {
             if let Some(earlier) = taken.insert(name.clone(), number).filter(|&earlier| earlier != number) {
                 bail!("lines {earlier} and {number} both name a model {name:?}; give one another --served-model-name");
             }

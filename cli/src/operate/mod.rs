@@ -1,5 +1,6 @@
 //! The commands that look at a running cluster, or change it.
 
+pub mod adapter;
 pub mod experts;
 pub mod model;
 pub mod orders;

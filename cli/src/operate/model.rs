@@ -6,7 +6,7 @@ use flotilla_cluster::{Cluster, ModelSpec, ModelState, View};
 
 use super::{known, status, table::printable};
 use crate::{
-    catalog,
+    adapters, catalog,
     flags::{EtcdFlags, ModelFlags, OptionFlags, PlacementFlags},
 };
 
@@ -93,7 +93,7 @@ async fn add(args: Add) -> anyhow::Result<()> {
 
 async fn update(args: Update) -> anyhow::Result<()> {
     let cluster = args.target.etcd.connect()?;
-    let spec = save(&cluster, async |view| Ok(catalog::check(args.applied_to(args.target.find(view)?)?).await?.0));
+    let spec = save(&cluster, async |view| Ok(catalog::check(args.applied_to(find(view, &args.target.name)?)?).await?.0));
     args.wait.report("Updated", &cluster, &spec.await?).await
 }
 
@@ -103,7 +103,7 @@ async fn remove(target: Target) -> anyhow::Result<()> {
     // A record that cannot be read can still be removed.
     let name = match view.revision_of::<ModelSpec>(&target.name) {
         Some(_) => &target.name,
-        None => &target.find(&view)?.name,
+        None => &find(&view, &target.name)?.name,
     };
     cluster.delete::<ModelSpec>(name).await?;
     crate::announce(format_args!("Removed model {name:?}"));
@@ -111,7 +111,7 @@ async fn remove(target: Target) -> anyhow::Result<()> {
 }
 
 /// Starts over if someone else changes the model meanwhile.
-async fn save(cluster: &Cluster, make: impl AsyncFn(&View) -> anyhow::Result<ModelSpec>) -> anyhow::Result<ModelSpec> {
+pub(super) async fn save(cluster: &Cluster, make: impl AsyncFn(&View) -> anyhow::Result<ModelSpec>) -> anyhow::Result<ModelSpec> {
     loop {
         let view = cluster.snapshot().await?;
         match catalog::save(cluster, &view, make(&view).await?).await {
@@ -121,11 +121,9 @@ async fn save(cluster: &Cluster, make: impl AsyncFn(&View) -> anyhow::Result<Mod
     }
 }
 
-impl Target {
-    fn find<'a>(&self, view: &'a View) -> anyhow::Result<&'a ModelSpec> {
-        let found = view.models.values().find(|spec| catalog::names(spec).any(|name| *name == self.name));
-        found.with_context(|| format!("there is no model {:?}: {}", self.name, known("models", view.models.keys())))
-    }
+pub(super) fn find<'a>(view: &'a View, name: &str) -> anyhow::Result<&'a ModelSpec> {
+    let found = view.models.values().find(|spec| catalog::names(spec).any(|own| own == name));
+    found.with_context(|| format!("there is no model {name:?}: {}", known("models", view.models.keys())))
 }
 
 impl Update {
@@ -133,7 +131,10 @@ impl Update {
         let mut spec = ModelSpec { options: self.options.applied_to(old.options.clone()), ..old.clone() };
         if let Some(source) = &self.source {
             (spec.source, spec.commit) = (source.clone(), None);
+            // They must fit the new checkpoint too.
+            spec.adapters.iter_mut().for_each(|adapter| adapter.digest.clear());
         }
+        adapters::replace(&mut spec, self.options.adapters.listed());
         spec.commit = self.options.revision.clone().or(spec.commit);
         if let [name, aliases @ ..] = self.options.served_model_name.as_slice() {
             ensure!(

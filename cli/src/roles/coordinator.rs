@@ -15,7 +15,7 @@ use tokio::{net::TcpListener, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    catalog,
+    adapters, catalog,
     flags::{
         EtcdFlags, ListenFlags, Listening, OptionFlags, PlacementFlags, ShutdownFlags, StepFlags, host_name, values,
     },
@@ -109,10 +109,13 @@ pub async fn coordinate(
 async fn declare(cluster: &Cluster, request: ModelSpec) -> anyhow::Result<()> {
     let is_declared =
         |view: &View| view.models.get(&request.name).is_some_and(|it| it.declared.as_deref() == Some(&request));
-    if cluster.snapshot().await.is_ok_and(|view| is_declared(&view)) {
+    let view = cluster.snapshot().await.unwrap_or_default();
+    if is_declared(&view) {
         return Ok(());
     }
-    let spec = ModelSpec { declared: Some(Box::new(request.clone())), ..catalog::check(request.clone()).await?.0 };
+    let adapters = adapters::inherited(&request, view.models.get(&request.name));
+    let checked = catalog::check(ModelSpec { adapters, ..request.clone() }).await?.0;
+    let spec = ModelSpec { declared: Some(Box::new(request.clone())), ..checked };
     loop {
         let view = cluster.view().wait_for(|view| view.link == Link::Live).await?.clone();
         if is_declared(&view) {

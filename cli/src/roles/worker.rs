@@ -93,6 +93,14 @@ pub async fn describe(options: &Options) -> anyhow::Result<WorkerRecord> {
     })
 }
 
+/// The router's tokenizers also serve the workers' grammars, so both read a token as the same bytes.
+pub fn options_for(device: flotilla_worker::Device) -> Options {
+    Options {
+        read_compiler: |checkpoint| Ok(std::sync::Arc::new(flotilla_router::worker_compiler(checkpoint)?)),
+        ..Options::new(device)
+    }
+}
+
 async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<()> {
     let (program, host) = (system::program()?, args.host_name.clone().unwrap_or_else(host_name));
     let Listening { listener, bound, advertised, name } = args.listen.bind(&args.etcd.etcd, &host).await?;
@@ -105,7 +113,7 @@ async fn work(args: &Args, seat: &Seat, mut signals: Signals) -> anyhow::Result<
         threads: args.devices.threads.map(|threads| threads as usize),
         memory: args.memory.map(|bytes| bytes as u64),
         peer_address: peers.ip(),
-        ..Options::new(seat.device)
+        ..options_for(seat.device)
     };
     let (id, address, pool) = (name.clone(), advertised.to_string(), args.pool.clone());
     let (cluster, metrics) = args.etcd.join()?;

@@ -43,7 +43,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     follow_parent(CancellationToken::new());
     share(&args.cluster_secret)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot open a worker's port")?;
-    let options = Options { device_sharers: args.device_sharers, threads: args.threads, ..Options::new(args.device) };
+    let options = Options {
+        device_sharers: args.device_sharers,
+        threads: args.threads,
+        ..crate::roles::worker::options_for(args.device)
+    };
     let (address, host) = (listener.local_addr()?.to_string(), host_name());
     crate::announce(serde_json::to_string(&WorkerRecord { address, host, ..describe(&options).await? })?);
     Ok(flotilla_worker::serve(listener, options, future::pending()).await?)

@@ -1,18 +1,22 @@
 //! What the store holds, as JSON that an operator can read.
 
+mod adapters;
 mod experts;
 mod members;
 mod models;
+mod speculation;
 mod orders;
 mod replicas;
 
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use adapters::AdapterSpec;
 pub use experts::{ExpertLayout, ExpertPlacement, LayerExperts, ProvenPlacement, Split};
 pub use members::{CoordinatorRecord, SetAside, WorkerRecord};
 pub use models::{
     DEFAULT_POOL, Dtype, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus, Quantization, TowerPlacing,
 };
+pub use speculation::{Drafter, Speculation};
 pub use orders::{Cordon, Restart};
 pub use replicas::{Assignment, Encoder, EncoderRecord, Epoch, Failure, FailureKind, ReplicaRecord, ReplicaState};
 

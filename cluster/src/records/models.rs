@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
+use super::{AdapterSpec, Speculation};
+
 pub const DEFAULT_POOL: &str = "default";
 
 /// A model that the cluster should serve. Operators write it.
@@ -26,6 +28,9 @@ pub struct ModelSpec {
     /// Rises with every update, so that repeating one tries a halted rollout again.
     pub generation: u64,
     pub options: ModelOptions,
+    /// Changing them leaves its replicas running.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<AdapterSpec>,
     /// How routers read its tool calls and its reasoning; `None` leaves it to the checkpoint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_parser: Option<String>,
@@ -55,6 +60,7 @@ impl Default for ModelSpec {
             max_replicas: None,
             generation: 0,
             options: ModelOptions::default(),
+            adapters: Vec::new(),
             tool_call_parser: None,
             reasoning_parser: None,
             declared: None,
@@ -127,6 +133,13 @@ pub struct ModelOptions {
     pub min_pixels: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_pixels: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub speculation: Speculation,
+    /// The adapters that workers have room for, and their highest rank.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_loras: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_lora_rank: Option<u32>,
 }
 
 impl Default for ModelOptions {
@@ -156,6 +169,9 @@ impl Default for ModelOptions {
             quantization: None,
             min_pixels: None,
             max_pixels: None,
+            speculation: Speculation::default(),
+            max_loras: 0,
+            max_lora_rank: None,
         }
     }
 }

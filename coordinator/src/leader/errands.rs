@@ -63,6 +63,8 @@ async fn check(spec: &ModelSpec) -> Result<Arc<Demand>, String> {
     let checkpoint = Checkpoint::fetch(&spec.source, spec.commit.as_deref(), files).await;
     let architecture =
         checkpoint.and_then(|checkpoint| checkpoint.architecture()).map_err(|error| error.to_string())?;
+    let architecture = crate::drafter::with_draft(architecture, &mut spec.options.clone(), true).await;
+    let architecture = architecture.map_err(|error| error.to_string())?;
     Demand::new(&architecture, &spec.options).map(Arc::new).map_err(|error| error.to_string())
 }
 

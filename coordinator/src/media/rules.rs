@@ -29,7 +29,7 @@ impl MediaRules {
         if self.is_cross_attended() && needed > pool {
             return Err(format!(
                 "the pictures have {needed} rows of features, and the replica's cross-attention pool holds {pool}; \
-                 send fewer or smaller pictures"
+                 each has as many whatever its size, so send fewer, or give the replica more memory"
             ));
         }
         Ok(())

@@ -39,6 +39,10 @@ pub(super) struct Figures {
     media_hits: Counter,
     media_uploads: Counter,
     encoders: Gauge,
+    drafts: Counter,
+    draft_tokens: Counter,
+    accepted_tokens: Counter,
+    draft_length: Gauge,
     queue_time: Histogram,
     stages: Mutex<Stages>,
 }
@@ -48,6 +52,7 @@ impl Figures {
         let (load, running, steps, preemptions, computed_tokens, cached_tokens, stages) = Default::default();
         let (model, id, queue_time) = (replica.model.name.clone(), replica.id.clone(), Histogram::new(REQUEST_TIMES));
         let (saved_states, media_bytes, media_hits, media_uploads, encoders) = Default::default();
+        let (drafts, draft_tokens, accepted_tokens, draft_length) = Default::default();
         Self {
             model,
             id,
@@ -62,6 +67,10 @@ impl Figures {
             media_hits,
             media_uploads,
             encoders,
+            drafts,
+            draft_tokens,
+            accepted_tokens,
+            draft_length,
             queue_time,
             stages,
         }
@@ -79,6 +88,7 @@ pub(super) fn scrape(scrape: &mut Scrape, replicas: &[&Figures]) -> fmt::Result 
     gauge("flotilla_saved_states", "Recurrent states in the prefix cache", |it| &it.saved_states)?;
     gauge("flotilla_media_cache_bytes", "Pixels and features that a worker holds or awaits", |it| &it.media_bytes)?;
     gauge("flotilla_encoders_serving", "Separate encoders that take pictures", |it| &it.encoders)?;
+    gauge("flotilla_draft_length", "Draft tokens that the last step made for a sequence", |it| &it.draft_length)?;
     let mut counter =
         |name, help, read: fn(&Figures) -> &Counter| scrape.counter(&rows, name, help, |it| read(it).get() as f64);
     counter("flotilla_steps", "Steps sent to the workers", |it| &it.steps)?;
@@ -87,6 +97,9 @@ pub(super) fn scrape(scrape: &mut Scrape, replicas: &[&Figures]) -> fmt::Result 
     counter("flotilla_cached_tokens", "Tokens taken from the prefix cache", |it| &it.cached_tokens)?;
     counter("flotilla_media_cache_hits", "Pictures that needed no upload and no encoding", |it| &it.media_hits)?;
     counter("flotilla_media_uploads", "Pictures, videos and embeddings taken from routers", |it| &it.media_uploads)?;
+    counter("flotilla_drafts", "Drafts that were verified", |it| &it.drafts)?;
+    counter("flotilla_draft_tokens", "Tokens in those drafts", |it| &it.draft_tokens)?;
+    counter("flotilla_accepted_draft_tokens", "Draft tokens that were right", |it| &it.accepted_tokens)?;
     scrape.histogram(&rows, "flotilla_queue_seconds", "Time from the queue to a first step", |it| &it.queue_time)?;
     let stages: Vec<_> =
         replicas.iter().map(|it| (it.model.as_str(), it.id.as_str(), lock(&it.stages).clone())).collect();
@@ -142,6 +155,10 @@ impl ReplicaMetrics {
         figures.media_bytes.set(stats.media.bytes as i64);
         figures.media_hits.inc_by(stats.media.hits - self.counted.media.hits);
         figures.media_uploads.inc_by(stats.media.uploads - self.counted.media.uploads);
+        figures.drafts.inc_by(stats.drafts - self.counted.drafts);
+        figures.draft_tokens.inc_by(stats.draft_tokens - self.counted.draft_tokens);
+        figures.accepted_tokens.inc_by(stats.accepted_tokens - self.counted.accepted_tokens);
+        figures.draft_length.set(stats.draft_length as i64);
         self.counted = stats;
     }
 

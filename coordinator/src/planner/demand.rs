@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use flotilla_cluster::{Dtype as AskedDtype, ExpertLayout, ModelOptions, Quantization, Split};
+use flotilla_cluster::{Drafter, Dtype as AskedDtype, ExpertLayout, ModelOptions, Quantization, Speculation, Split};
 use flotilla_models::{Architecture, Rounding, TensorRank};
 use flotilla_proto::internal;
 
@@ -44,6 +44,8 @@ pub struct Demand {
     /// What an encoder holds, and what it works in on a GPU.
     tower_bytes: OnEach<u64>,
     tower_working_bytes: u64,
+    /// The tokens of the largest picture, where those decide what the tower works in.
+    picture_tokens: Option<usize>,
     max_model_len: u32,
     pub(super) options: ModelOptions,
 }
@@ -85,6 +87,7 @@ impl Demand {
         let grouped = widths.iter().filter(|width| width.split.attention_groups > 1);
         let expert_layers = || model.expert_layers().map(|(layer, _)| layer).collect();
         let pinned = options.kv_pages.map(|pages| u64::from(pages.max(1)) * PAGE_TOKENS);
+        let grid = model.vision.as_ref().filter(|vision| vision.tile_size().is_none());
         let in_pages = |tokens: u32| u64::from(tokens.max(1)).next_multiple_of(PAGE_TOKENS);
         Ok(Self {
             layers,
@@ -96,12 +99,15 @@ impl Demand {
             roomy_tokens: pinned.unwrap_or(in_pages(max_model_len.min(ROOMY_TOKENS))),
             most_tokens: pinned.unwrap_or(in_pages(max_model_len) * u64::from(options.max_num_seqs.max(1))),
             parameters: model.parameters(),
-            rope_bytes: 4 * u64::from(max_model_len.min(ROPE_POSITIONS)) * model.rope.head_size() as u64,
+            rope_bytes: 4
+                * u64::from(max_model_len.min(ROPE_POSITIONS))
+                * (model.rope.head_size() + model.draft.as_ref().map_or(0, |it| it.model.rope.head_size())) as u64,
             experts: model.experts().map(|experts| (expert_layers(), experts.routing.experts as u32)),
             vocabulary: model.vocabulary,
             input_only_tokens: model.input_vocabulary().saturating_sub(model.vocabulary),
             tower_bytes: weighers(model, options).map(|weigher| weigher.tower(TensorRank::ALONE)),
             tower_working_bytes: working_bytes(model, options, TensorRank::ALONE),
+            picture_tokens: grid.map(|vision| vision.most_pixels(max_model_len as usize) / vision.cell_size().pow(2)),
             max_model_len,
             options: options.clone(),
         })
@@ -123,6 +129,18 @@ impl Demand {
     /// The bytes of an encoder's weights.
     pub fn tower_bytes(&self, hardware: Hardware) -> u64 {
         *self.tower_bytes.on(hardware)
+    }
+
+    /// A sentence to append to a refusal, if room for smaller pictures could make up for what is missing.
+    pub(super) fn picture_advice(&self, width: &Width, hardware: Hardware, missing_bytes: u64) -> String {
+        let bytes = self.costs(width, hardware).working_bytes;
+        let Some(tokens) = self.picture_tokens.filter(|_| (1..bytes).contains(&missing_bytes)) else {
+            return String::new();
+        };
+        let bytes = super::size(bytes);
+        format!(
+            ". The vision tower keeps {bytes} for the largest picture; a --max-model-len below {tokens} shrinks that"
+        )
     }
 
     pub(super) fn can_encode(&self, worker: &Worker) -> bool {
@@ -183,7 +201,11 @@ impl Demand {
             Hardware::Cpu => (4 * width.cpu_kv, 0),
             Hardware::Cuda => {
                 let tokens = u64::from(self.max_step_tokens(hardware, width.split));
-                let logits = 4 * u64::from(self.options.max_num_seqs) * self.vocabulary as u64;
+                let Speculation { drafter, tokens: drafts, .. } = &self.options.speculation;
+                let drafts = drafter.as_ref().map_or(0, |_| *drafts as usize);
+                let heads = if matches!(drafter, None | Some(Drafter::Ngram)) { 1 } else { 2 };
+                let rows = internal::sampled_rows(self.options.max_num_seqs as usize, drafts);
+                let logits = (4 * heads * rows * self.vocabulary) as u64;
                 (2 * width.gpu_kv, DRIVER_BYTES + 2 * tokens * width.activations_per_token + logits + self.rope_bytes)
             }
         };

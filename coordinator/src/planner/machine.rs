@@ -110,7 +110,11 @@ pub fn for_machine(demand: &Demand, dp: Option<u32>, devices: &Devices) -> Resul
     Err(LayoutError(if working.is_empty() && encoders > 0 {
         format!("{problem}. Each encoder is a worker: add GPUs, or name one twice, as in --device cuda:0,0")
     } else if working.is_empty() {
-        format!("{problem}. No layout fits these devices: add GPUs, or raise --gpu-memory-utilization")
+        let advice = match best {
+            Some((_, width, Err(lack))) => demand.picture_advice(width, Hardware::Cuda, lack.missing_bytes),
+            _ => String::new(),
+        };
+        format!("{problem}. No layout fits these devices: add GPUs, or raise --gpu-memory-utilization{advice}")
     } else {
         format!("{problem}. Name other devices with --device, or use a layout that works: {}", working.join("; "))
     }))

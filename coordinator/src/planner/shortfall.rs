@@ -58,7 +58,11 @@ impl Pool<'_> {
             format!("pool {pool:?} has only GPUs, which cannot run --dtype float32; use bfloat16 or float16")
         } else if missing_bytes > 0 {
             let (missing, offered) = (size(missing_bytes), size(offered));
-            format!("{missing} is missing: {needs}, and pool {pool:?} can give {offered} from {available}; add workers")
+            let advice = demand.picture_advice(width, hardware.unwrap_or(Hardware::Cpu), missing_bytes);
+            format!(
+                "{missing} is missing: {needs}, and pool {pool:?} can give {offered} from {available}; add \
+                 workers{advice}"
+            )
         } else if idle.len() < fewest {
             format!("{fewest} workers are needed, and pool {pool:?} has {available}; add workers, or ask for fewer")
         } else {

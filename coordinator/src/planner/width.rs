@@ -7,6 +7,7 @@ use std::{
 
 use flotilla_cluster::{Dtype as AskedDtype, ModelOptions, Split, TowerPlacing};
 use flotilla_models::{Architecture, Dtype, Layer, Mixer, StageLayout, StageRank, TensorRank, Weigher};
+use flotilla_proto::internal;
 
 use super::{Hardware, Worker, stages::highest};
 
@@ -66,6 +67,8 @@ pub(super) struct WeightBytes {
     head: u64,
     /// In the first stage.
     tower: u64,
+    /// In the last stage, if that is not the first and if it is.
+    draft: [u64; 2],
 }
 
 /// Over some layers.
@@ -89,7 +92,11 @@ pub(super) fn weighers<'a>(model: &'a Architecture, options: &ModelOptions) -> O
         AskedDtype::Bfloat16 | AskedDtype::Float16 => Dtype::Bf16,
         AskedDtype::Auto | AskedDtype::Float32 => model.dtype.unwrap_or(Dtype::F32),
     };
-    OnEach { cpu: model.on_cpu(dtype), gpu: model.on_gpu() }
+    let internal::AdapterRoom { slots, rank } = options.adapter_room().unwrap_or_default();
+    OnEach {
+        cpu: model.on_cpu(dtype).with_adapters(slots, rank, Dtype::F32),
+        gpu: model.on_gpu().with_adapters(slots, rank, Dtype::Bf16),
+    }
 }
 
 /// What tells splits of one width apart, the gravest first. The least is the best.
@@ -167,6 +174,12 @@ impl Width {
                 state_bytes: before.state_bytes.saturating_add(states[kind]),
             });
         }
+        let draft = model.draft.as_ref().map(|draft| &draft.model);
+        running[model.layers.len()].kv_rows += draft.map_or(0, |draft| draft.layers.len() as u64);
+        // Beside its layer's room, a draft has the taps and its inputs, each also in the form that a product reads.
+        let draft_activations = draft.map_or(0, |draft| {
+            activations(draft, &[&draft.layers[0]], layout) + ((2 * model.taps().len() + 6) * draft.hidden_size) as u64
+        });
         let tower_ranks: Vec<_> = match options.tower {
             _ if options.language_only || options.encoders > 0 => Vec::new(),
             TowerPlacing::Whole => vec![TensorRank::ALONE],
@@ -186,6 +199,7 @@ impl Width {
                 embedding: most(&|rank| weigher.embedding(rank)),
                 head: most(&|rank| weigher.head(rank)),
                 tower: of_towers(&|rank| weigher.tower(rank)),
+                draft: [false, true].map(|is_first| most(&|rank| weigher.draft(rank, is_first))),
             }
         });
 
@@ -216,7 +230,7 @@ impl Width {
             is_tied: model.head.is_tied(),
             gpu_kv: of_layers(&gpu_kv_values),
             cpu_kv: of_layers(&cpu_kv_values),
-            activations_per_token: activations(model, &kinds.examples, layout),
+            activations_per_token: activations(model, &kinds.examples, layout) + draft_activations,
         }
     }
 
@@ -277,16 +291,16 @@ impl Costs<'_> {
         self.running.0.len() - 1
     }
 
-    /// With the vision tower.
+    /// With the vision tower and the draft.
     pub fn tables(&self, is_first: bool, is_last: bool) -> u64 {
-        let WeightBytes { embedding, head, tower, .. } = *self.weights;
+        let WeightBytes { embedding, head, tower, draft, .. } = *self.weights;
         let tables = match (is_first, is_last) {
             (true, true) if !self.width.is_tied => embedding + head,
             (_, true) => head,
             (true, false) => embedding,
             (false, false) => 0,
         };
-        tables + if is_first { tower + self.working_bytes } else { 0 }
+        tables + u64::from(is_last) * draft[usize::from(is_first)] + if is_first { tower + self.working_bytes } else { 0 }
     }
 
     /// The weights of these layers, with spare slots if they have experts, and their pools for this many tokens.

@@ -73,7 +73,8 @@ impl Courier {
             |&(rank, _): &(usize, _)| if is_for_first_stage { rank < width } else { self.keeps_features[rank] };
         let ranks: Vec<_> = self.clients.iter().cloned().enumerate().filter(needs_it).collect();
         let (epoch, station) = (Some(self.epoch), self.station.clone());
-        let deadlines = Deadlines { call: self.encode_deadline, absence: Duration::from_millis(patience_millis) };
+        let call = self.encode_deadline * (1 + media.rows / assignment.max_step_tokens);
+        let deadlines = Deadlines { call, absence: Duration::from_millis(patience_millis) };
         let delivery = async move {
             if data.len() as u64 != media.content_bytes {
                 let problem = format!("{} bytes came for media of {}", data.len(), media.content_bytes);

@@ -117,6 +117,11 @@ pub async fn form(
         max_step_tokens: assignment.max_step_tokens as usize,
         graph_sizes: graphs.first().into_iter().flatten().copied().filter(usable).collect(),
         saved_states: pools.saved_states,
+        drafts: options.speculation.drafter.as_ref().map(|_| {
+            let (longest, is_fixed) = (options.speculation.tokens as usize, options.speculation.is_fixed);
+            let rows = flotilla_proto::internal::sampled_rows(options.max_num_seqs as usize, longest);
+            scheduler::DraftConfig { longest, is_fixed, rows }
+        }),
         cross_pages: pools.cross_pages,
         library: LibraryConfig {
             budget: options.media_cache_bytes.unwrap_or(MEDIA_CACHE_BYTES),
@@ -146,7 +151,9 @@ pub fn encoder_load(assignment: &Assignment) -> Load {
         placement: Some(Placement { end_layer, ..alone }),
         max_sequences: 1,
         max_step_tokens: 1,
+        speculation: None,
         redundant_experts: 0,
+        adapter_room: None,
         ..load(assignment, Rank(0), &[])
     }
 }
@@ -181,6 +188,8 @@ fn load(assignment: &Assignment, Rank(index): Rank, placement: &[LayerExperts]) 
         redundant_experts: spec.options.redundant_experts,
         experts: own_layers.map(experts::to_wire).collect(),
         tower: tower(&spec.options).into(),
+        adapter_room: spec.options.adapter_room(),
+        speculation: crate::drafter::to_wire(&spec.options),
     }
 }
 

@@ -1,5 +1,6 @@
 //! A replica's life under one assignment: form, serve, fail, and form again. It needs nothing of the store.
 
+mod adapters;
 mod breakdown;
 mod courier;
 mod formation;
@@ -130,6 +131,7 @@ impl Replica {
             vocabulary: *vocabulary,
             context_length: context_length as usize,
             sequences: config.max_sequences as usize * groups as usize + model.options.max_waiting_requests as usize,
+            adapter_room: model.options.adapter_room(),
             input_only_tokens: self.station.assignment.input_only_tokens,
             media: MediaRules { takes_pictures: config.library.feature_row_bytes > 0, cross_pages: config.cross_pages },
         };

@@ -3,7 +3,7 @@
 use flotilla_cluster::ModelOptions;
 use flotilla_proto::internal::Room;
 
-/// The most of a rank's room that each may take, in hundredths. KV pages get the rest.
+/// The most of a rank's room, less any `--kv-pages`, that each may take, in hundredths. KV pages get the rest.
 const RUNNING_STATES_SHARE: u64 = 50;
 const SAVED_STATES_SHARE: u64 = 15;
 const ALL_STATES_SHARE: u64 = 90;
@@ -32,7 +32,9 @@ impl Pools {
         let within = |entry: fn(&Room) -> u64, bytes: &dyn Fn(&Room) -> u64| {
             rooms.iter().filter_map(|room| bytes(room).checked_div(entry(room))).min()
         };
-        let share = |room: &Room, hundredths: u64| room.bytes / 100 * hundredths;
+        let pinned_pages = u64::from(options.kv_pages.unwrap_or(0));
+        let share =
+            |room: &Room, hundredths: u64| room.bytes.saturating_sub(pinned_pages * room.page_bytes) / 100 * hundredths;
         let modest = |bytes: u64, on_host: u64| if on_cpu { bytes.min(on_host) } else { bytes };
         let states = |bytes: &dyn Fn(&Room) -> u64| within(|room| room.state_bytes, bytes);
 
@@ -99,6 +101,16 @@ mod tests {
         };
         assert_eq!([Some(0), Some(GB), Some(900 * GB)].map(|budget| saved(budget, true)), [0, 19, 617]);
         assert_eq!(saved(Some(GB), false), 0);
+    }
+
+    #[test]
+    fn the_other_pools_leave_room_for_the_pages_that_were_asked_for() {
+        let crossing = Room { state_bytes: 0, cross_page_bytes: 512 << 10, ..hybrid(10 * GB) };
+        for room in [hybrid(10 * GB), crossing] {
+            let options = ModelOptions { kv_pages: Some(15_000), ..ModelOptions::default() };
+            let pools = Pools::new(&[room], &options, false);
+            assert!(pools.pages_left(&room).unwrap() >= 15_000, "{pools:?}");
+        }
     }
 
     #[test]

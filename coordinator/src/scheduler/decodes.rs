@@ -17,8 +17,8 @@ impl Scheduler {
         for (&id, running) in &self.running {
             if running.phase == Phase::Decode && !running.is_finishing() && self.isolation.may_run(id) {
                 decoding += 1;
-                if running.samples_in_flight == 0 || !self.config.is_pipelined() {
-                    let needs_page = running.computed == running.pages.len() * PAGE_TOKENS;
+                if (running.samples_in_flight == 0 || !self.config.is_pipelined()) && !running.awaits_mask() {
+                    let needs_page = running.computed + running.drafts.in_flight >= running.pages.len() * PAGE_TOKENS;
                     ready.push(Candidate { id, last_step: running.last_step, needs_page });
                 }
             }

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use flotilla_proto::internal::{PAGE_TOKENS, Step, StepDone};
 
-use super::{Blame, Config, Move, Output, Scheduler, Sequence, SequenceId, Stats, isolation, results::Mismatch};
+use super::{
+    Blame, Config, Move, Output, Scheduler, Sequence, SequenceId, Stats, isolation, media::TowerWork, results::Mismatch,
+};
 use crate::media::Library;
 
 /// When a sequence chooses its group, each one that is there already weighs as much as computing this many tokens.
@@ -22,13 +24,15 @@ pub struct Groups {
     pub(super) with_media: BTreeSet<SequenceId>,
     /// While both have work, steps of the tower and of the decoder take turns.
     has_just_encoded: bool,
+    pub(super) tower_work: TowerWork,
 }
 
 impl Groups {
     pub fn new(config: &Config, groups: usize) -> Self {
         let (reports, groups) = (vec![Vec::new(); groups], (0..groups).map(|_| Scheduler::new(config.clone())));
         let (library, with_media) = (Library::new(config.library), BTreeSet::new());
-        Self { groups: groups.collect(), reports, next_in_turn: 0, library, with_media, has_just_encoded: false }
+        let (groups, tower_work) = (groups.collect(), TowerWork::default());
+        Self { groups, reports, next_in_turn: 0, library, with_media, has_just_encoded: false, tower_work }
     }
 
     pub fn submit(&mut self, id: SequenceId, sequence: Sequence) {
@@ -71,6 +75,7 @@ impl Groups {
         reports.ok_or(Mismatch::Order(done.number))?.push(done);
         let mut outputs = Vec::new();
         if self.reports.iter().all(|reports| !reports.is_empty()) {
+            self.tower_work.note_done(self.reports[0][0].number);
             for (group, reports) in self.groups.iter_mut().zip(&mut self.reports) {
                 outputs.append(&mut group.absorb(reports.remove(0))?);
             }
@@ -108,6 +113,10 @@ impl Groups {
             generated_tokens: sum.generated_tokens + more.generated_tokens,
             cached_tokens: sum.cached_tokens + more.cached_tokens,
             saved_states: sum.saved_states + more.saved_states,
+            drafts: sum.drafts + more.drafts,
+            draft_tokens: sum.draft_tokens + more.draft_tokens,
+            accepted_tokens: sum.accepted_tokens + more.accepted_tokens,
+            draft_length: sum.draft_length.max(more.draft_length),
             media: sum.media,
         };
         Stats {
@@ -146,6 +155,7 @@ impl Groups {
         let number = parts.iter().flatten().next()?.number;
         let sizes = parts.iter().flatten().map(|part| part.graph_size);
         let graph_size = sizes.clone().max().filter(|_| sizes.clone().all(|size| size > 0)).unwrap_or(0);
+        let drafts = parts.iter().flatten().map(|part| part.drafts).max().unwrap_or(0);
         let mut batches = Vec::with_capacity(parts.len());
         for (group, part) in self.groups.iter_mut().zip(parts) {
             match part {
@@ -153,7 +163,7 @@ impl Groups {
                 None => batches.push(group.sit_out()),
             }
         }
-        Some(Step { number, batches, graph_size, ..Step::default() })
+        Some(Step { number, batches, graph_size, drafts, ..Step::default() })
     }
 
     /// Moves a sequence that waits for room to each group that has room and no queue.

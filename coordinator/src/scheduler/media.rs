@@ -8,7 +8,26 @@ use flotilla_proto::internal::{PAGE_TOKENS, Step};
 use super::{Groups, Phase, Run, Scheduler, SequenceId, Slot, groups::GROUP_OF_SUSPECTS};
 use crate::media::{Attachments, Claim};
 
+/// The numbers and rows of the tower's steps that may still be running. A last stage that reads no features reports
+/// such a step at once, so only a later step of the decoder shows that it is over.
+#[derive(Default)]
+pub struct TowerWork(Vec<(u64, usize)>);
+
+impl TowerWork {
+    pub fn note_done(&mut self, step: u64) {
+        if self.0.binary_search_by_key(&step, |&(number, _)| number).is_err() {
+            self.0.retain(|&(number, _)| number > step);
+        }
+    }
+}
+
 impl Groups {
+    /// How many steps' deadlines the next report may take. A picture is not cut into chunks as a prompt is.
+    pub fn deadlines_allowed(&self) -> u32 {
+        let rows: usize = self.tower_work.0.iter().map(|&(_, rows)| rows).sum();
+        1 + (rows / self.groups[GROUP_OF_SUSPECTS].config.max_step_tokens) as u32
+    }
+
     /// Claims go in the order of the queue, and none overtakes one that does not fit.
     pub(super) fn tend_media(&mut self) {
         let mut queue = Vec::new();
@@ -74,8 +93,9 @@ impl Groups {
         let batches = self.groups.iter_mut().map(Scheduler::sit_out).collect();
         let lead = &mut self.groups[GROUP_OF_SUSPECTS];
         // So that a fault in the tower is blamed on them.
-        let runs = owners.into_iter().map(|id| Run { id, slot: Slot(0), positions: 0..0, samples: false });
+        let runs = owners.into_iter().map(|id| Run { id, slot: Slot(0), positions: 0..0, samples: false, drafts: 0 });
         lead.in_flight.back_mut()?.extend(runs);
+        self.tower_work.0.push((lead.totals.steps, encode.iter().map(|media| media.rows as usize).sum()));
         Some(Step { number: lead.totals.steps, batches, encode, ..Step::default() })
     }
 }

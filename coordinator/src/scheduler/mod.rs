@@ -1,10 +1,12 @@
 //! Decides what each step of a replica runs. It is synchronous and does no I/O.
 
 mod decodes;
+mod drafts;
 mod groups;
 mod isolation;
 mod masks;
 mod media;
+mod payoff;
 mod prompts;
 mod results;
 mod sequence;
@@ -23,6 +25,8 @@ use crate::{
     cache::{PagePool, SavedStates},
     media::{LibraryConfig, LibraryStats},
 };
+pub use drafts::DraftConfig;
+use drafts::Speculation;
 pub use groups::Groups;
 pub use isolation::Blame;
 use isolation::Isolation;
@@ -43,6 +47,7 @@ pub struct Config {
     pub graph_sizes: Vec<u32>,
     /// `None` for a model without recurrent layers.
     pub saved_states: Option<u32>,
+    pub drafts: Option<DraftConfig>,
     pub cross_pages: u32,
     pub library: LibraryConfig,
 }
@@ -70,6 +75,12 @@ pub struct Stats {
     pub generated_tokens: u64,
     pub cached_tokens: u64,
     pub saved_states: usize,
+    /// The drafts that were verified, their tokens, and those of them that were right.
+    pub drafts: u64,
+    pub draft_tokens: u64,
+    pub accepted_tokens: u64,
+    /// What the last step was asked for.
+    pub draft_length: usize,
     pub media: LibraryStats,
 }
 
@@ -96,6 +107,8 @@ struct Run {
     slot: Slot,
     positions: std::ops::Range<usize>,
     samples: bool,
+    /// The most draft tokens that follow.
+    drafts: usize,
 }
 
 /// The scheduler of one attention group.
@@ -114,6 +127,7 @@ struct Scheduler {
     /// Whether a long prompt gets the odd token when it next splits the budget.
     long_prompt_rounds_up: bool,
     isolation: Isolation,
+    speculation: Option<Speculation>,
     totals: Stats,
     moves: Vec<(SequenceId, Move)>,
 }
@@ -122,6 +136,7 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
             pool: PagePool::new(config.pages),
+            speculation: config.drafts.map(Speculation::new),
             states: config.saved_states.map(|saved| SavedStates::new(config.max_sequences, saved)),
             free_cross_pages: (0..config.cross_pages).rev().collect(),
             free_slots: (0..config.max_sequences).rev().map(Slot).collect(),
@@ -155,11 +170,13 @@ impl Scheduler {
     fn plan_step(&mut self) -> Option<Step> {
         let mut chunks = self.plan_decodes();
         let decodes = chunks.len();
-        chunks.extend(self.plan_prompts(self.config.max_step_tokens - decodes));
+        let drafts = self.plan_drafts(&chunks);
+        chunks.extend(self.plan_prompts(self.config.max_step_tokens - decodes - drafts));
         if chunks.is_empty() {
             return None;
         }
         self.totals.steps += 1;
+        self.ask_for_drafts(&chunks);
         self.batch.run_slots.reserve(chunks.len());
         self.batch.run_counts.reserve(chunks.len());
         let runs: Vec<_> = chunks.iter().filter_map(|chunk| self.start_run(chunk)).collect();
@@ -167,7 +184,7 @@ impl Scheduler {
         self.in_flight.push_back(runs);
         let batches = vec![mem::take(&mut self.batch)];
         self.save_states(&chunks[decodes..]);
-        Some(Step { number: self.totals.steps, batches, graph_size, ..Step::default() })
+        Some(Step { number: self.totals.steps, batches, graph_size, drafts: self.totals.draft_length as u32, ..Step::default() })
     }
 
     /// This group's part of a step in which it runs nothing.
@@ -201,12 +218,13 @@ impl Scheduler {
             batch.granted_pages.push(page.0);
         }
         running.pages_sent = running.pages.len();
-        if running.phase == Phase::Decode && self.config.is_pipelined() {
+        if running.phase == Phase::Decode && self.config.is_pipelined() && self.speculation.is_none() {
             batch.accepted_slots.push(slot.0);
             batch.accepted_tokens.push(running.sequence.tokens[running.computed]);
         }
         batch.run_slots.push(slot.0);
-        batch.run_counts.push(chunk.tokens as u32);
+        let drafts = running.start_drafts(batch);
+        batch.run_counts.push((chunk.tokens + drafts) as u32);
 
         let samples = chunk.tokens == running.uncomputed();
         let positions = running.computed..running.computed + chunk.tokens;
@@ -218,14 +236,15 @@ impl Scheduler {
         }
         running.publish(&mut self.pool);
         self.totals.computed_tokens += chunk.tokens as u64;
-        Some(Run { id: chunk.id, slot, positions, samples })
+        Some(Run { id: chunk.id, slot, positions, samples, drafts })
     }
 
     fn graph_size(&self, runs: &[Run]) -> u32 {
         if !runs.iter().all(|run| run.samples && run.positions.len() == 1) {
             return 0;
         }
-        self.config.graph_sizes.iter().copied().find(|&size| size as usize >= runs.len()).unwrap_or(0)
+        let rows: usize = runs.iter().map(|run| 1 + run.drafts).sum();
+        self.config.graph_sizes.iter().copied().find(|&size| size as usize >= rows).unwrap_or(0)
     }
 
     /// Takes a running sequence's slot and pages back.

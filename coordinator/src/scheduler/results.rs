@@ -14,6 +14,7 @@ pub struct Output {
     pub logprobs: Option<Logprobs>,
     pub prompt_logprobs: Vec<Logprobs>,
     pub cached_tokens: u32,
+    pub row_sum: Vec<f32>,
     pub finish: Finish,
 }
 
@@ -23,6 +24,7 @@ impl Output {
         update.logprobs.extend(self.logprobs);
         update.prompt_logprobs.extend(self.prompt_logprobs);
         update.cached_tokens = self.cached_tokens;
+        update.row_sum.extend(self.row_sum);
         update.set_finish(self.finish);
     }
 }
@@ -45,6 +47,8 @@ impl Scheduler {
         }
         let runs = self.in_flight.pop_front().unwrap_or_default();
         done.logprobs.sort_unstable_by_key(|logprobs| logprobs.slot);
+        self.note_payoff(&done);
+        let mut verdicts = mem::take(&mut done.verdicts).into_iter();
         let mut sampled = done.slots.iter().zip(&done.tokens);
         let mut outputs = Vec::with_capacity(runs.len());
         for run in runs {
@@ -53,28 +57,38 @@ impl Scheduler {
                 Some(Some((&slot, &token))) if slot == run.slot.0 => Some(token),
                 Some(_) => return Err(Mismatch::Token(run.slot.0)),
             };
+            let is_judged = run.samples && self.speculation.is_some();
+            let verdict = is_judged.then(|| verdicts.next().ok_or(Mismatch::Token(run.slot.0))).transpose()?;
             // A sequence that has since ended or been preempted has no use for the result.
             let Some(running) = self.running.get_mut(&run.id).filter(|it| it.admitted_in_step <= done.number) else {
                 continue;
             };
-            let logprobs = match done.logprobs.binary_search_by_key(&run.slot.0, |logprobs| logprobs.slot) {
+            let mut logprobs = match done.logprobs.binary_search_by_key(&run.slot.0, |logprobs| logprobs.slot) {
                 Ok(index) => {
                     let emptied = SlotLogprobs { slot: run.slot.0, ..SlotLogprobs::default() };
                     mem::replace(&mut done.logprobs[index], emptied)
                 }
                 Err(_) => SlotLogprobs::default(),
             };
-            let output = advance(&mut running.sequence, &run, token, logprobs)?;
+            let later_logprobs = logprobs.sampled.split_off(logprobs.sampled.len().min(1));
+            let mut output = advance(&mut running.sequence, &run, token, logprobs)?;
+            if let Some(sum) = done.row_sums.iter_mut().find(|sum| sum.slot == run.slot.0) {
+                output.row_sum = mem::take(&mut sum.values);
+            }
             self.totals.generated_tokens += u64::from(output.token.is_some());
             running.samples_in_flight -= usize::from(run.samples);
+            let ledger = (&mut self.totals, self.config.is_pipelined());
+            let later = verdict.map(|verdict| running.accept((&run, verdict), &output, later_logprobs, ledger));
+            let later = later.transpose()?.unwrap_or_default();
             running.publish(&mut self.pool);
-            if output.finish != Finish::Unspecified {
+            if later.last().unwrap_or(&output).finish != Finish::Unspecified {
                 self.cancel(run.id);
             } else if run.samples {
                 self.isolation.sampled(run.id);
             }
             if run.samples || !output.prompt_logprobs.is_empty() {
                 outputs.push(output);
+                outputs.extend(later);
             }
         }
         Ok(outputs)
@@ -92,6 +106,7 @@ fn advance(
         token: None,
         logprobs: None,
         prompt_logprobs: Vec::new(),
+        row_sum: Vec::new(),
         cached_tokens: sequence.cached_tokens.unwrap_or(0),
         finish: Finish::Unspecified,
     };

@@ -1,8 +1,8 @@
 //! One choice of one request, while it waits and while it runs.
 
-use flotilla_proto::internal::{Admission, Finish, GenerateRequest, PAGE_TOKENS, Sampling};
+use flotilla_proto::internal::{Adapter, Admission, Finish, GenerateRequest, PAGE_TOKENS, Sampling};
 
-use super::states::Stops;
+use super::{drafts::Drafts, states::Stops};
 use sha2::{Digest, Sha256};
 
 use crate::{
@@ -62,6 +62,9 @@ pub struct Sequence {
     pub traceparent: String,
     /// Until the workers have learned it.
     pub grammar: Option<Grammar>,
+    pub adapter: Option<Box<Adapter>>,
+    /// Set once the workers have its adapter.
+    pub adapter_slot: Option<u32>,
     pub(super) media: Option<Box<Attachments>>,
     /// Of its prompt, those before the generation prompt.
     pub(super) conversation_tokens: usize,
@@ -73,7 +76,8 @@ impl Sequence {
     /// This hashes the prompt, so call it off the scheduler's thread. The prompt must not be empty.
     pub fn new(request: GenerateRequest, prefix_caching: bool, rules: MediaRules) -> Self {
         let media = Attachments::new(request.media, &request.cache_salt, rules.is_cross_attended());
-        let marks = media.as_ref().map(|media| media.marks()).unwrap_or_default();
+        let adapted = request.adapter.iter().map(|adapter| (0, format!("adapter {}", adapter.digest).into_bytes()));
+        let marks: Vec<_> = adapted.chain(media.iter().flat_map(|media| media.marks())).collect();
         let prompt_len = request.prompt.len();
         let mut tokens = request.prompt;
         tokens.extend(request.generated);
@@ -93,6 +97,8 @@ impl Sequence {
             media,
             conversation_tokens: request.conversation_tokens as usize,
             has_siblings: request.choices > 1,
+            adapter: request.adapter.map(Box::new),
+            adapter_slot: None,
         }
     }
 
@@ -184,6 +190,7 @@ pub struct Running {
     pub slow_mask_after: Option<u64>,
     pub cross_pages: Vec<u32>,
     pub stops: Stops,
+    pub drafts: Drafts,
 }
 
 impl Running {
@@ -204,6 +211,7 @@ impl Running {
             slow_mask_after: None,
             cross_pages: Vec::new(),
             stops: Stops::default(),
+            drafts: Drafts::default(),
         }
     }
 
@@ -221,6 +229,7 @@ impl Running {
             traceparent: sequence.traceparent.clone(),
             media: sequence.media.as_ref().map(|media| media.described(self.computed)).unwrap_or_default(),
             cross_pages: self.cross_pages.clone(),
+            adapter: sequence.adapter_slot,
         }
     }
 
@@ -229,9 +238,9 @@ impl Running {
         self.sequence.tokens.len() + self.samples_in_flight - self.computed
     }
 
-    /// Whether the steps in flight take it to `max_tokens`.
+    /// Whether the steps in flight may take it to `max_tokens`.
     pub fn is_finishing(&self) -> bool {
-        self.phase == Phase::Decode && self.samples_in_flight >= self.sequence.tokens_left()
+        self.phase == Phase::Decode && self.samples_in_flight + self.drafts.in_flight >= self.sequence.tokens_left()
     }
 
     /// Offers the cache each full page whose tokens are both confirmed and computed.

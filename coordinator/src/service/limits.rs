@@ -1,6 +1,6 @@
 //! Checks a request again, so that a faulty router cannot take a replica down.
 
-use flotilla_proto::internal::{GenerateRequest, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
+use flotilla_proto::internal::{AdapterRoom, GenerateRequest, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
 use tonic::Status;
 
 use crate::media::MediaRules;
@@ -16,6 +16,7 @@ pub struct Limits {
     /// Beyond `vocabulary`: they have an embedding and no logit.
     pub input_only_tokens: usize,
     pub media: MediaRules,
+    pub adapter_room: Option<AdapterRoom>,
 }
 
 impl Limits {
@@ -26,12 +27,26 @@ impl Limits {
                 request.commit, self.commit
             )));
         }
+        self.check_adapter(request)?;
         let sampling = request.sampling.as_ref().ok_or_else(|| Status::invalid_argument("`sampling` is missing"))?;
         self.check_lengths(request)
             .and_then(|()| self.check_ids(request, sampling))
             .and_then(|()| check_sampling(sampling))
             .and_then(|()| self.media.check(&request.media, request.prompt.len()))
             .map_err(Status::invalid_argument)
+    }
+
+    /// In a rollout that makes room for an adapter, other replicas have it first.
+    fn check_adapter(&self, request: &GenerateRequest) -> Result<(), Status> {
+        let Some(adapter) = &request.adapter else { return Ok(()) };
+        if adapter.digest.is_empty() {
+            return Err(Status::invalid_argument("`adapter` has no digest"));
+        }
+        if self.adapter_room.is_some_and(|room| adapter.rank <= room.rank) {
+            return Ok(());
+        }
+        let cause = format!("the replica has no room for `{}` until its model has been updated", adapter.name);
+        Err(if request.resumed { Status::not_found(cause) } else { Status::resource_exhausted(cause) })
     }
 
     fn check_lengths(&self, request: &GenerateRequest) -> Result<(), String> {

@@ -106,6 +106,7 @@ impl FakeWorker {
                 }
                 (_, Some(command::Kind::Step(step))) => report::Kind::StepDone(model.as_mut().unwrap().run(&step, 0)),
                 (_, Some(command::Kind::PrepareExperts(_) | command::Kind::SwitchExperts(_))) => fault("it is dense"),
+                (_, Some(command::Kind::LoadAdapter(_))) => fault("it has no room for adapters"),
             };
             let _ = reports.send(Report { epoch, kind: Some(kind) });
         }

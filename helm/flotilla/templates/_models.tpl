@@ -59,7 +59,10 @@
 {{- range prepend ($model.aliases | default list) $model.name | uniq }}
 {{- $words = append $words (printf "--served-model-name=%s" .) }}
 {{- end }}
-{{- range $field, $value := omit $model "source" "name" "aliases" "extraArgs" }}
+{{- range $name, $path := $model.lora }}
+{{- if $path }}{{ $words = append $words (printf "--lora=%s=%s" $name $path) }}{{ end }}
+{{- end }}
+{{- range $field, $value := omit $model "source" "name" "aliases" "lora" "extraArgs" }}
 {{- if kindIs "bool" $value }}
 {{- $words = append $words (printf "--%s%s" (ternary "" "no-" $value) (kebabcase $field)) }}
 {{- else if not (kindIs "invalid" $value) }}

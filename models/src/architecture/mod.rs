@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta;
+mod draft;
 mod feed_forward;
 mod parameter;
 mod storage;
@@ -13,6 +14,7 @@ pub use attention::{
     Attention, LatentAttention, Mixer, NormSpan, QkNorms, QueryCompression, Reach, Sharpening, SparseBlocks,
 };
 pub use delta::DeltaNet;
+pub use draft::{Draft, Wiring};
 pub use feed_forward::{Dense, ExpertGroups, ExpertParameters, Experts, FeedForward, Gate, Routing, Scoring};
 pub use parameter::{Parameter, RowRun, Tensor};
 pub(crate) use storage::{ExpertStorage, Unused};
@@ -41,6 +43,10 @@ pub struct Architecture {
     pub head: Head,
     pub vision: Option<Vision>,
     pub quantisation: Option<Quantisation>,
+    /// The one that it is served with.
+    pub draft: Option<Box<Draft>>,
+    /// The head for multi-token prediction that its checkpoint holds, until that becomes its draft.
+    pub(crate) predictor: Option<Box<Draft>>,
     pub(crate) unused: Vec<Unused>,
     /// Other starts of tensor names, each with the one that it stands for.
     pub(crate) aliases: &'static [(&'static str, &'static str)],
@@ -114,7 +120,10 @@ impl Architecture {
 
     /// `folder` may hold a quantiser's settings.
     pub(crate) fn from_config(config: &Document, folder: Option<&Path>) -> Result<Self> {
-        let model = families::read(&config.fields())?;
+        let mut model = families::read(&config.fields())?;
+        if let Some(predictor) = &mut model.predictor {
+            predictor.model.quantisation = quantisation::read(&predictor.model, &config.fields(), folder)?;
+        }
         Ok(Self { quantisation: quantisation::read(&model, &config.fields(), folder)?, ..model })
     }
 

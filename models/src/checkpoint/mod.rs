@@ -1,5 +1,6 @@
 //! A model's files on this machine: a folder, a GGUF file, or one commit in the Hugging Face cache.
 
+mod adapter;
 mod generation;
 mod gguf;
 mod hub;
@@ -13,6 +14,7 @@ mod weights;
 
 use std::path::{Path, PathBuf};
 
+pub use adapter::{Adapter, AdapterTargets, UpdateSlice};
 pub use generation::SamplingDefaults;
 pub use gguf::{GgufBlock, GgufTensor, GgufType};
 pub use hub::Progress;
@@ -35,6 +37,19 @@ pub enum Files {
     /// Configs, tokenizer and chat templates.
     Metadata,
     WithWeights,
+    /// These two are of a draft, which has no tokenizer and is no model by itself.
+    DraftConfig,
+    DraftWeights,
+}
+
+impl Files {
+    pub fn has_weights(self) -> bool {
+        matches!(self, Self::WithWeights | Self::DraftWeights)
+    }
+
+    fn are_a_drafts(self) -> bool {
+        matches!(self, Self::DraftConfig | Self::DraftWeights)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,6 +116,14 @@ impl Checkpoint {
         Ok(architecture)
     }
 
+    /// The target, with the EAGLE or EAGLE-3 draft that this checkpoint holds.
+    pub fn drafting_for(&self, target: Architecture) -> Result<Architecture> {
+        let config = self.config()?;
+        let mut draft = crate::families::eagle::read(&config.fields(), &target)?;
+        draft.model.quantisation = crate::quantisation::read(&draft.model, &config.fields(), Some(&self.folder))?;
+        target.with_draft(draft)
+    }
+
     fn in_folder(model: &str) -> Result<Self> {
         let path = expand_home(model);
         let problem = match path.metadata() {
@@ -132,8 +155,8 @@ impl Checkpoint {
     }
 
     fn checked(self, files: Files) -> Result<Self> {
-        self.architecture()?;
-        if files == Files::WithWeights {
+        if files.are_a_drafts() { self.config().map(drop) } else { self.architecture().map(drop) }?;
+        if files.has_weights() {
             self.weight_files()?;
         }
         Ok(self)

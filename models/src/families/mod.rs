@@ -5,6 +5,7 @@ mod deepseek_v2;
 mod deepseek_v3;
 mod dots1;
 mod dots_vision;
+pub(crate) mod eagle;
 mod ernie4_5_moe;
 mod granite;
 mod granite_moe;

@@ -1,7 +1,7 @@
 //! Qwen3.5's text model: gated delta nets, and every few layers gated attention that turns a part of each head.
 
 use super::Family;
-use super::blocks::{Bias, Decoder, Defaults, Delta, layers_of_kind};
+use super::blocks::{Bias, Decoder, Defaults, Delta, PredictorNames, layers_of_kind};
 use crate::json::Fields;
 use crate::{Architecture, FeedForward, NormSpan, Result};
 
@@ -31,28 +31,42 @@ pub(super) fn without_tower(mut model: Architecture) -> Architecture {
 }
 
 pub(super) fn assemble(config: &Fields<'_>, decoder: &Decoder, family: &'static str) -> Result<Architecture> {
-    hybrid(config, decoder, family, |layer| decoder.dense(layer, Bias::Absent))
+    hybrid(config, decoder, family, |decoder, layer| decoder.dense(layer, Bias::Absent))
 }
 
 pub(super) fn hybrid(
     config: &Fields<'_>,
     decoder: &Decoder,
     family: &'static str,
-    feed_forward: impl Fn(usize) -> FeedForward,
+    feed_forward: impl Fn(&Decoder, usize) -> FeedForward,
 ) -> Result<Architecture> {
     let interval = config.count("full_attention_interval", 1..=1024)?.unwrap_or(4);
     let recurs = layers_of_kind(config, decoder.layers, "linear_attention", |layer| (layer + 1) % interval != 0)?;
     let (delta, bias) = (Delta::read(config)?, Bias::read(config, "attention_bias")?);
     let is_gated = config.flag("attn_output_gate")?.unwrap_or(true);
+    let attention = |decoder: &Decoder, layer| match is_gated {
+        true => decoder.gated_attention(layer, bias).into(),
+        false => decoder.normed_attention(layer, NormSpan::EachHead, bias).into(),
+    };
     let mut model = decoder.assemble(family, |layer| {
-        let mixer = match (recurs[layer], is_gated) {
-            (true, _) => delta.mixer(decoder, layer),
-            (false, true) => decoder.gated_attention(layer, bias).into(),
-            (false, false) => decoder.normed_attention(layer, NormSpan::EachHead, bias).into(),
-        };
-        (mixer, feed_forward(layer))
+        let mixer = if recurs[layer] { delta.mixer(decoder, layer) } else { attention(decoder, layer) };
+        (mixer, feed_forward(decoder, layer))
     });
-    // The head for multi-token prediction.
     model.ignore(&["mtp."]);
+    if let layers @ 1.. = config.count("mtp_num_hidden_layers", 0..=64)?.unwrap_or(0) {
+        let mut own = decoder.clone();
+        own.body = "mtp.";
+        let names = PredictorNames {
+            prefix: own.body.to_owned(),
+            embedding_norm: "pre_fc_norm_embedding",
+            state_norm: "pre_fc_norm_hidden",
+            projection: "fc",
+            final_norm: "norm",
+        };
+        let mut predictor = own.predictor(0, (attention(&own, 0), feed_forward(&own, 0)), names);
+        predictor.has_own_embedding = config.flag("mtp_use_dedicated_embeddings")?.unwrap_or(false);
+        (1..layers).for_each(|layer| predictor.model.ignore(&[&own.name(layer, "")]));
+        model.predictor = Some(predictor);
+    }
     Ok(model)
 }

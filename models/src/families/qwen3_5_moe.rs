@@ -18,5 +18,5 @@ pub(super) fn assemble(config: &Fields<'_>, decoder: &Decoder, family: &'static 
     // The reference code does not read `norm_topk_prob`.
     let routing = Routing { renormalise: true, ..qwen2_moe::routing(config, 256, 8)? };
     let sizes = [expert_size(config, 512)?, qwen2_moe::shared_size(config, 512)?];
-    qwen3_5::hybrid(config, decoder, family, |layer| qwen2_moe::experts(decoder, layer, routing, sizes).into())
+    qwen3_5::hybrid(config, decoder, family, |decoder, layer| qwen2_moe::experts(decoder, layer, routing, sizes).into())
 }

@@ -95,6 +95,9 @@ impl Architecture {
                 "--quantization {to} cannot work: the checkpoint is quantised already, with {scheme}; leave it out"
             )));
         }
+        if let Some(draft) = self.draft.as_mut().filter(|draft| draft.model.quantisation.is_none()) {
+            draft.model = draft.model.clone().rounded(to)?;
+        }
         let mut rounded = modules::layer_matrices(&self);
         rounded.push(self.head_weight().tensor.name.clone());
         let packings = rounded.into_iter().map(|tensor| (tensor, to.packing())).collect();

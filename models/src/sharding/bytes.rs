@@ -3,6 +3,9 @@
 use super::{Shard, StageRank, TensorRank};
 use crate::{Architecture, DeltaNet, Dtype, Layer, Mixer};
 
+const LOGGED_UPDATES: usize = 8;
+const LOG_PADDING: usize = 4;
+
 /// Those of a delta net's convolution.
 pub(super) fn channels(delta: &DeltaNet, rank: TensorRank) -> usize {
     let heads = rank.delta_heads(delta);
@@ -28,11 +31,13 @@ impl Layer {
         }
     }
 
-    /// What a rank holds of one recurrent state, with what the convolution remembers, all in float32.
+    /// What a rank holds of one recurrent state on a GPU, which is more than on the CPU: each value head's matrix and its
+    /// log of recent updates in float32, and the convolution's inputs in 16 bits.
     pub fn state_bytes(&self, rank: StageRank) -> u64 {
         let Mixer::Delta(delta) = &self.mixer else { return 0 };
-        let matrices = rank.tensor().delta_heads(delta).value.len() * delta.key_size * delta.value_size;
-        (matrices + (delta.taps - 1) * channels(delta, rank.tensor())) as u64 * Dtype::F32.bytes() as u64
+        let log = LOG_PADDING + LOGGED_UPDATES * (delta.key_size + delta.value_size + LOG_PADDING);
+        let heads = rank.tensor().delta_heads(delta).value.len() * (delta.key_size * delta.value_size + log);
+        (heads * Dtype::F32.bytes() + delta.taps * channels(delta, rank.tensor()) * Dtype::Bf16.bytes()) as u64
     }
 }
 

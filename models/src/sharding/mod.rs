@@ -1,5 +1,6 @@
 //! How an architecture splits over ranks. The coordinator plans with this arithmetic, and workers load by it.
 
+mod adapters;
 mod bytes;
 mod stage;
 mod tensor;

@@ -119,7 +119,9 @@ impl Architecture {
                 !TensorRank { rank: ranks - 1, ranks, ..TensorRank::ALONE }.vocabulary(tokens).is_empty()
             })
         };
-        (1..=most.unwrap_or(1)).filter(last_has_tokens).collect()
+        let of_draft = self.draft.as_ref().map(|draft| draft.model.tensor_rank_counts());
+        let suits_draft = |ranks: &usize| of_draft.as_ref().is_none_or(|counts| counts.contains(ranks));
+        (1..=most.unwrap_or(1)).filter(last_has_tokens).filter(suits_draft).collect()
     }
 
     pub fn check_tensor_ranks(&self, ranks: usize) -> Result<()> {

@@ -9,6 +9,8 @@ use crate::{
 
 /// A GPU has a scale and an offset for at least every so many columns, except for 8 bits with a scale for each row.
 const WIDEST_GPU_GROUP: usize = 128;
+/// A GPU pads an adapter's rank to a multiple of this.
+const ADAPTER_RANK_UNIT: u64 = 16;
 
 /// Counts as one kind of device holds a model.
 #[derive(Clone, Copy)]
@@ -17,6 +19,8 @@ pub struct Weigher<'a> {
     value_bytes: u64,
     /// Of a row with so many columns.
     packed_bits: Option<fn(Packing, usize) -> usize>,
+    /// For each value of an adapter of rank 1.
+    adapter_bytes: u64,
 }
 
 impl Architecture {
@@ -25,7 +29,7 @@ impl Architecture {
             None if bits == 8 => columns * bits + 32,
             _ => columns * bits + 32 * columns.div_ceil(group.unwrap_or(columns).clamp(1, WIDEST_GPU_GROUP)),
         };
-        Weigher { model: self, value_bytes: 2, packed_bits: Some(packed_bits) }
+        Weigher { model: self, value_bytes: 2, packed_bits: Some(packed_bits), adapter_bytes: 0 }
     }
 
     /// `dtype` is that of the weights that are not packed.
@@ -33,12 +37,12 @@ impl Architecture {
         let packed_bits = |Packing { bits, group }, columns: usize| {
             columns * bits.next_power_of_two() + 64 * group.map_or(1, |group| columns.div_ceil(group))
         };
-        Weigher { model: self, value_bytes: dtype.bytes() as u64, packed_bits: Some(packed_bits) }
+        Weigher { model: self, value_bytes: dtype.bytes() as u64, packed_bits: Some(packed_bits), adapter_bytes: 0 }
     }
 
     /// Counts values in place of bytes.
     pub fn in_values(&self) -> Weigher<'_> {
-        Weigher { model: self, value_bytes: 1, packed_bits: None }
+        Weigher { model: self, value_bytes: 1, packed_bits: None, adapter_bytes: 0 }
     }
 
     pub fn parameters(&self) -> u64 {
@@ -53,6 +57,13 @@ impl Architecture {
 }
 
 impl Weigher<'_> {
+    /// Its layers then include room for adapters, whose values have this type.
+    #[must_use]
+    pub fn with_adapters(self, slots: u32, rank: u32, dtype: Dtype) -> Self {
+        let values = u64::from(slots).saturating_mul(u64::from(rank).next_multiple_of(ADAPTER_RANK_UNIT));
+        Self { adapter_bytes: values.min(u32::MAX.into()) * dtype.bytes() as u64, ..self }
+    }
+
     /// With spare expert slots, and without the tower.
     pub fn shard(self, shard: &Shard) -> u64 {
         let (model, rank) = (self.model, shard.rank);
@@ -60,8 +71,21 @@ impl Weigher<'_> {
             (true, true) if model.head.is_tied() => self.head(rank),
             (embeds, samples) => u64::from(embeds) * self.embedding(rank) + u64::from(samples) * self.head(rank),
         };
+        let draft = if shard.layers.end >= model.layers.len() { self.draft(rank, shard.layers.start == 0) } else { 0 };
         let spare = if model.expert_slots(shard) > 0 { self.spare_slots(rank) } else { 0 };
-        model.layers_of(shard).map(|layer| self.layer(layer, rank)).fold(tables + spare, u64::saturating_add)
+        model.layers_of(shard).map(|layer| self.layer(layer, rank)).fold(tables + spare + draft, u64::saturating_add)
+    }
+
+    /// What the last stage holds for the draft, if there is one. Unless it is the first, it may lack the embedding.
+    pub fn draft(self, rank: StageRank, is_first: bool) -> u64 {
+        let Some(draft) = &self.model.draft else { return 0 };
+        let own = Weigher { model: &draft.model, adapter_bytes: 0, ..self };
+        let embedding = match draft.has_own_embedding {
+            true => own.embedding(rank),
+            false => u64::from(!is_first && !self.model.head.is_tied()) * self.embedding(rank),
+        };
+        let layers: u64 = draft.model.layers.iter().map(|layer| own.layer(layer, rank)).sum();
+        layers + embedding + u64::from(draft.has_own_head) * own.head(rank) + own.whole(draft.projection.parameters())
     }
 
     /// With every expert slot of the layer full.
@@ -72,7 +96,8 @@ impl Weigher<'_> {
         });
         let dense = layer.feed_forward.dense().map_or(0, |dense| self.dense(dense, rank.tensor()));
         let small = self.whole(layer.norms().flat_map(Norm::parameters).chain(layer.gates.iter().flatten()));
-        small + self.mixer(&layer.mixer, rank.tensor()) + dense + experts
+        let adapters = self.adapter_bytes * layer.adapter_values(rank.tensor());
+        small + self.mixer(&layer.mixer, rank.tensor()) + dense + experts + adapters
     }
 
     pub fn embedding(self, rank: StageRank) -> u64 {

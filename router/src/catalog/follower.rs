@@ -155,6 +155,7 @@ impl Follower<'_> {
         let versions = origins.into_iter().map(version).collect();
         Entry {
             names: [name].into_iter().chain(&spec.aliases).cloned().collect(),
+            adapters: spec.adapters.iter().filter(|adapter| adapter.is_pinned()).cloned().collect(),
             created: known.created,
             parsers: spec.into(),
             versions,

@@ -6,6 +6,7 @@ mod model;
 
 use std::sync::Arc;
 
+use flotilla_cluster::AdapterSpec;
 pub use follower::{follow, unix_time};
 pub use loader::Metadata;
 pub use model::{Model, read_tokens};
@@ -29,6 +30,7 @@ pub struct Catalog {
 pub struct Entry {
     /// Its served name, then its aliases.
     names: Vec<String>,
+    adapters: Vec<AdapterSpec>,
     created: i64,
     pub parsers: Parsers,
     /// The one that the operator asked for, then any that replicas still run.
@@ -52,6 +54,8 @@ pub struct ModelCard {
     pub id: String,
     pub created: i64,
     pub max_model_len: u32,
+    /// For an adapter, the model that it changes.
+    pub parent: Option<String>,
 }
 
 impl Default for Catalog {
@@ -66,7 +70,9 @@ impl Catalog {
         if let Some(why) = self.closed {
             return Err(ErrorKind::Unavailable.because(why));
         }
-        let served = || self.entries.iter().map(|entry| entry.name()).collect::<Vec<_>>().join(", ");
+        let served = || {
+ let names = self.entries.iter().flat_map(|entry| [entry.name()].into_iter().chain(entry.adapter_names()));
+ names.collect::<Vec<_>>().join(", ") };
         match (name, &self.entries[..]) {
             (None, []) => Err(ErrorKind::Unavailable.because("no model is served yet")),
             (None, [only]) => Ok(only),
@@ -81,7 +87,7 @@ impl Catalog {
 
     /// One for each name of each model whose checkpoint has been read.
     pub fn cards(&self) -> Vec<ModelCard> {
-        self.entries.iter().flat_map(|entry| entry.names.iter().filter_map(|name| entry.card(name).ok())).collect()
+        self.entries.iter().flat_map(|entry| entry.all_names().filter_map(|name| entry.card(name).ok())).collect()
     }
 
     /// Each model's, over all its versions.
@@ -110,7 +116,19 @@ impl Entry {
     }
 
     fn is_called(&self, name: &str) -> bool {
-        self.names.iter().any(|own| own == name)
+        self.all_names().any(|own| own == name)
+    }
+
+    fn all_names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str).chain(self.adapter_names())
+    }
+
+    fn adapter_names(&self) -> impl Iterator<Item = &str> {
+        self.adapters.iter().map(|adapter| adapter.name.as_str())
+    }
+
+    pub fn adapter(&self, name: &str) -> Option<&AdapterSpec> {
+        self.adapters.iter().find(|adapter| adapter.name == name)
     }
 
     /// The version for a new request. In a rollout that is the new one, whose streams will have somewhere to resume,
@@ -123,7 +141,8 @@ impl Entry {
     }
 
     pub fn card(&self, name: &str) -> ApiResult<ModelCard> {
-        Ok(ModelCard { id: name.to_owned(), created: self.created, max_model_len: self.version().context_length()? })
+        let parent = self.adapter(name).map(|_| self.name().to_owned());
+        Ok(ModelCard { id: name.to_owned(), created: self.created, parent, max_model_len: self.version().context_length()? })
     }
 
     pub fn readiness(&self) -> ApiResult<()> {

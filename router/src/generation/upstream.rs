@@ -250,6 +250,7 @@ impl Sequence {
             choices: request.n,
             grammar: request.grammar.clone(),
             priority: request.priority,
+            adapter: request.adapter.clone(),
         })
     }
 }

@@ -85,8 +85,8 @@ pub fn embedded(generation: &Generation, vectors: Vec<Vec<f32>>) -> v1::EmbedRes
     v1::EmbedResponse { id, model, created, embeddings, usage }
 }
 
-pub fn model(ModelCard { id, created, max_model_len }: ModelCard) -> v1::Model {
-    v1::Model { id, max_model_len, created }
+pub fn model(ModelCard { id, created, max_model_len, parent }: ModelCard) -> v1::Model {
+    v1::Model { id, max_model_len, created, parent: parent.unwrap_or_default() }
 }
 
 pub fn tokenized(Tokenized { tokens, token_strs, max_model_len }: Tokenized) -> v1::TokenizeResponse {

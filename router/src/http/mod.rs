@@ -169,8 +169,13 @@ async fn get_model(State(service): Shared, id: Result<Path<String>, PathRejectio
     Ok(Json(describe(&service.model(Some(&id))?)))
 }
 
-fn describe(ModelCard { id, created, max_model_len }: &ModelCard) -> Value {
-    json!({"id": id, "object": "model", "created": created, "owned_by": "flotilla", "max_model_len": max_model_len})
+fn describe(ModelCard { id, created, max_model_len, parent }: &ModelCard) -> Value {
+    let mut card =
+        json!({"id": id, "object": "model", "created": created, "owned_by": "flotilla", "max_model_len": max_model_len});
+    if let Some(parent) = parent {
+        card["parent"] = json!(parent);
+    }
+    card
 }
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {

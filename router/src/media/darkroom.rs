@@ -137,6 +137,9 @@ impl Darkroom {
                     frames.push(open(source, frame_field(field, index)).await?);
                 }
                 let layout = sizer.video(frames[0].size(), frames.len()).map_err(refuse)?;
+                for (index, frame) in frames.iter().enumerate() {
+                    layout.check_shape(frame.size()).map_err(|why| ApiError::field(frame_field(field, index), why))?;
+                }
                 Recipe::Frames(frames, layout)
             }
             Content::Film(source) => {

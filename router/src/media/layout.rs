@@ -11,6 +11,8 @@ use super::{picture::Pixels, sizing::Size};
 
 /// Rows are converted and narrowed this many at a time, so that the full picture is in memory only once.
 const STRIP_ROWS: usize = 32;
+/// Between its two passes a picture may have this many pixels, or as many as it came with.
+const MOST_INTERIM_PIXELS: usize = 1 << 26;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -32,6 +34,18 @@ impl Layout {
     pub fn working_bytes(&self, source: Size) -> usize {
         let width = self.picture.width.max(self.thumbnail.map_or(0, |size| size.width));
         size_of::<U8x4>() * (source.width * STRIP_ROWS + width * source.height + self.canvas.area())
+    }
+
+    /// For a frame that it was not made for. An error completes a sentence about that frame.
+    pub fn check_shape(&self, frame: Size) -> Result<(), String> {
+        let Size { width, height } = frame;
+        if self.picture.width * height > frame.area().max(MOST_INTERIM_PIXELS) {
+            return Err(format!(
+                "is {width} x {height} pixels, too unlike the first frame to be stretched to its shape. Give all frames \
+                 one size"
+            ));
+        }
+        Ok(())
     }
 
     /// Appends [`Self::bytes`] of RGB8.

@@ -47,6 +47,25 @@ pub fn sampling(options: &Options, model: &Model, context: u32) -> ApiResult<Sam
     })
 }
 
+/// The answer's last token is then the grammar's to choose.
+pub fn check_with_grammar(options: &Options, sampling: &Sampling, field: &str) -> ApiResult<()> {
+    let conflicts = [
+        ("ignore_eos", options.ignore_eos),
+        ("min_tokens", sampling.min_tokens > 0),
+        ("forced_token_ids", !sampling.forced_tokens.is_empty()),
+    ];
+    if let Some((name, _)) = conflicts.into_iter().find(|&(_, is_set)| is_set) {
+        return Err(ApiError::field(name, format!("cannot be used together with `{field}`. Leave one out")));
+    }
+    if sampling.stop_tokens.iter().all(|&token| token >= sampling.vocabulary_size) {
+        return Err(ApiError::field(
+            field,
+            "needs an end token, and this checkpoint names none. Give `stop_token_ids`",
+        ));
+    }
+    Ok(())
+}
+
 fn logit_bias(options: &Options, model: &Model) -> ApiResult<Vec<TokenBias>> {
     at_most("logit_bias", options.logit_bias.len(), MAX_LOGIT_BIASES)?;
     let mut biases = BTreeMap::new();

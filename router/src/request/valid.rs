@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use flotilla_proto::internal::{MAX_TOP_LOGPROBS, Sampling};
+use flotilla_proto::internal::{Adapter, MAX_TOP_LOGPROBS, Sampling};
 use futures::future::try_join_all;
 
 use super::{
@@ -33,6 +33,8 @@ const RANDOM_SEED: i64 = -1;
 
 pub struct ValidRequest {
     pub model: Arc<Model>,
+    /// As it was when the request came, whatever becomes of its name.
+    pub adapter: Option<Adapter>,
     pub prompts: Vec<ValidPrompt>,
     pub n: u32,
     /// Each prompt has its own seed.
@@ -181,15 +183,33 @@ impl ValidRequest {
             priority: options.priority,
             deadline: deadline.map(|milliseconds| Duration::from_millis(milliseconds.into())),
             model,
+            adapter: None,
         })
+    }
+
+    pub fn with_adapter(mut self, adapter: Option<Adapter>) -> Self {
+        self.adapter = adapter;
+        // Pictures are not known yet.
+        if self.adapter.is_some() && self.prompts.iter().all(|prompt| prompt.media.is_empty()) {
+            self.mark_prefixes();
+        }
+        self
+    }
+
+    /// Prompts share cached pages only under one adapter.
+    fn mark_prefixes(&mut self) {
+        let salt = self.adapter.as_ref().map_or("", |adapter| &adapter.digest).to_owned() + &self.cache_salt;
+        for prompt in &mut self.prompts {
+            prompt.prefixes = prefixes(&self.model, &prompt.tokens, &salt, &prompt.media);
+        }
     }
 
     /// Decodes the pictures, since the caches know them by their pixels.
     pub async fn identify_media(&mut self) -> ApiResult<()> {
         for prompt in &mut self.prompts {
             try_join_all(prompt.media.iter_mut().map(Attached::identify)).await?;
-            prompt.prefixes = prefixes(&self.model, &prompt.tokens, &self.cache_salt, &prompt.media);
         }
+        self.mark_prefixes();
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use flotilla_proto::internal::{
-    Finish, GenerateRequest, GenerateUpdate, Logprobs, Pulse, ReplicaPulse, WatchRequest,
+    Finish, GenerateRequest, GenerateUpdate, Logprobs, Pulse, ReplicaPulse, Supplied, SupplyRequest, WatchRequest,
     coordinator_server::Coordinator,
 };
 use futures::{
@@ -101,6 +101,10 @@ fn answer(call: &GenerateRequest) -> Vec<Result<GenerateUpdate, Status>> {
 impl Coordinator for Scripted {
     type GenerateStream = BoxStream<'static, Result<GenerateUpdate, Status>>;
     type WatchStream = BoxStream<'static, Result<Pulse, Status>>;
+
+    async fn supply(&self, _: Request<SupplyRequest>) -> Result<Response<Supplied>, Status> {
+        Ok(Response::new(Supplied {}))
+    }
 
     async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         let pulses = stream::repeat(self.clone()).filter_map(async |coordinator| {

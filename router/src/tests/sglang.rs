@@ -59,7 +59,7 @@ async fn what_cannot_be_honoured_is_refused_under_sglangs_name() {
         (json!({"input_ids": [1]}), "text"),
         (json!({"text": "a".repeat(100)}), "text"),
         (json!({"token_ids_logprob": [1]}), "token_ids_logprob"),
-        (json!({"lora_path": "a"}), "lora_path"),
+        (json!({"lora_path": ["a", "b"]}), "lora_path"),
         (json!({"sampling_params": {"stop_regex": "a"}}), "sampling_params.stop_regex"),
         (json!({"sampling_params": {"max_new_tokens": -1}}), "max_new_tokens"),
         (json!({"sampling_params": {"regex": "("}}), "sampling_params.regex"),

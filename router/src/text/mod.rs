@@ -1,6 +1,7 @@
 //! From text to tokens and back. Nothing here is asynchronous or knows a protocol.
 
 mod detokenizer;
+mod opening;
 #[cfg(test)]
 pub mod samples;
 mod sentencepiece;
@@ -11,6 +12,7 @@ mod tokenizer;
 mod vocabulary;
 
 pub use detokenizer::{Detokenizer, SpecialTokens};
+pub use opening::TurnOpening;
 pub use stop::{StopMatcher, StopStrings};
 pub use template::{ChatTemplate, Conversation, Ending};
 pub use tokenizer::{EncodeError, Overflow, Tokenizer};

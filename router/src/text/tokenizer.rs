@@ -157,6 +157,10 @@ impl Tokenizer {
         self.vocabulary.piece(id).map_or(&[], |piece| &piece.bytes)
     }
 
+    pub fn is_special(&self, id: u32) -> bool {
+        self.vocabulary.piece(id).is_some_and(|piece| piece.is_special)
+    }
+
     /// The tokenizer's own decoding, with special tokens.
     pub(super) fn decode_whole(&self, ids: &[u32]) -> Option<String> {
         self.inner.decode(ids, false).ok()

@@ -2,8 +2,9 @@
 
 use flotilla_kernels::{Capacity, Dtype};
 use flotilla_models::{self as models, Architecture, Checkpoint, Shard, StageLayout, StageRank};
-use flotilla_proto::internal::{Load, Placement, Tower};
+use flotilla_proto::internal::{AdapterRoom, Load, Placement, Tower, sampled_rows};
 
+use super::speculation::Settings;
 use crate::Device;
 use crate::error::{Error, Result, require};
 use crate::loader::Loader;
@@ -21,6 +22,7 @@ pub struct Assignment {
     pub tower: Tower,
     /// In a picture or a frame.
     pub most_pixels: usize,
+    pub speculation: Option<Settings>,
 }
 
 impl Assignment {
@@ -30,6 +32,7 @@ impl Assignment {
             Tower::None => checkpoint.architecture()?.language_only(),
             _ => checkpoint.architecture()?,
         };
+        let (speculation, architecture) = Settings::read(load, architecture)?;
         let architecture = match load.quantization.as_str() {
             "" => architecture,
             "fp8" => architecture.rounded(models::Rounding::Fp8)?,
@@ -53,7 +56,7 @@ impl Assignment {
 
         let capacity = Capacity {
             tokens: load.max_step_tokens as usize,
-            sequences: load.max_sequences as usize,
+            sequences: sampled_rows(load.max_sequences as usize, speculation.as_ref().map_or(0, |it| it.longest)),
             context: load.max_model_len as usize,
             vocabulary: if is_last { architecture.vocabulary } else { 0 },
         };
@@ -80,6 +83,7 @@ impl Assignment {
             dummy_weights,
             tower: load.tower(),
             most_pixels,
+            speculation,
         })
     }
 
@@ -95,7 +99,15 @@ impl Assignment {
                 Some(Dtype::Bf16 | Dtype::F16) => models::Dtype::Bf16,
                 Some(Dtype::F32) | None => models::Dtype::F32,
             };
-        self.weigh(if device == Device::Cpu { self.architecture.on_cpu(cpu_dtype) } else { self.architecture.on_gpu() })
+        let AdapterRoom { slots, rank } = self.adapter_room().unwrap_or_default();
+        self.weigh(match device {
+            Device::Cpu => self.architecture.on_cpu(cpu_dtype).with_adapters(slots, rank, models::Dtype::F32),
+            Device::Cuda(_) => self.architecture.on_gpu().with_adapters(slots, rank, models::Dtype::Bf16),
+        })
+    }
+
+    pub fn adapter_room(&self) -> Option<AdapterRoom> {
+        self.load.adapter_room
     }
 
     pub fn weight_values(&self) -> u64 {

@@ -1,23 +1,22 @@
 //! A rank's part in forming a replica. Every rank does the same things in the same order, so collectives match.
 
-use flotilla_kernels::{Backend, Batch, Choice, Filters, Input, Output, PAGE_TOKENS, PageId, Slot, Span};
-use flotilla_proto::internal::{FaultKind, Join, Loaded, Ready};
+use flotilla_kernels::{Sheets, Batch, Choice, Drafting, Filters, Input, Output, PAGE_TOKENS, PageId, Slot, Span};
+use flotilla_proto::internal::{Allocate, FaultKind, Join, Loaded, Ready};
 
-use super::memory;
-use super::rank::Rank;
-use crate::Options;
+use super::drafter::Drafter;
+use super::rank::{Rank, Recording};
 use crate::error::{Result, require};
-use crate::resources::host_memory;
-use crate::sequences::{Sequences, Stage};
+use crate::layers::PoolSizes;
+use crate::sequences::{DraftRules, MediaRules, Sequences, Stage};
 
 /// The groups that this rank hosts, until they form.
-pub struct Invitations<B: Backend> {
+pub struct Invitations<B: Sheets> {
     tensor: Option<B::Invitation>,
     exchange: Option<B::Invitation>,
     downstream: Option<B::Invitation>,
 }
 
-impl<B: Backend> Rank<B> {
+impl<B: Sheets> Rank<B> {
     pub fn invite(&mut self) -> Result<(Invitations<B>, Loaded)> {
         let (rank, stage) = (self.assignment.shard.rank, self.assignment.stage());
         let mut invite = |hosts: bool| -> Result<_> {
@@ -54,58 +53,59 @@ impl<B: Backend> Rank<B> {
     /// Connections open, and take their memory, on first use.
     pub fn warm_connections(&mut self) -> Result<()> {
         if self.assignment.shard.rank.layout().width() > 1 || self.assignment.stage() != Stage::Only {
-            self.pools = self.decoder.kv_pools(&mut self.backend, 1)?;
+            self.pools = self.decoder.pools(&mut self.backend, PoolSizes::LEAST)?;
+            self.drafter.iter_mut().try_for_each(|drafter| drafter.make_pools(&mut self.backend, PoolSizes::LEAST))?;
             self.rehearse_prompt(&self.in_each_group(1))?;
             self.rehearse_unequal_groups()?;
             self.pools.clear();
+            self.drafter.iter_mut().for_each(Drafter::drop_pools);
         }
-        Ok(())
+        self.warm_tower()
     }
 
-    pub fn page_capacity(&self, utilization: f32, options: &Options) -> Result<usize> {
-        let (page_bytes, sharers) = (self.decoder.page_bytes(&self.backend), options.device_sharers);
-        memory::check_cap(options.memory, self.weight_bytes, page_bytes as u64)?;
-        let pages_within = |bytes: u64| bytes.saturating_sub(self.weight_bytes) as usize / page_bytes;
-        let pages = match self.backend.memory()? {
-            Some(memory) => memory::device_pages(page_bytes, memory, utilization, sharers)?,
-            None => {
-                let share = (host_memory() as f64 * f64::from(utilization)) as u64 / sharers as u64;
-                memory::host_pages(page_bytes, self.assignment.capacity.context).min(pages_within(share).max(1))
-            }
-        };
-        let pages = options.memory.map_or(pages, |cap| pages.min(pages_within(cap)));
-        Ok(pages.saturating_sub(self.decoder.rope.bytes_to_cover(pages * PAGE_TOKENS) / page_bytes).max(1))
-    }
-
-    pub fn allocate(&mut self, pages: usize, cap: Option<u64>) -> Result<(Sequences, Ready)> {
-        require!(pages > 0, "a pool needs at least one page");
-        memory::check_cap(cap, self.weight_bytes, pages as u64 * self.decoder.page_bytes(&self.backend) as u64)?;
-        self.decoder.rope.cover(&mut self.backend, pages * PAGE_TOKENS)?;
-        self.pools = self.decoder.kv_pools(&mut self.backend, pages)?;
+    pub fn allocate(&mut self, order: &Allocate, cap: Option<u64>) -> Result<(Sequences, Ready)> {
+        let sizes = self.make_pools(order, cap)?;
         let graph_sizes = self.backend.graph_sizes();
         graph_sizes.iter().rev().try_for_each(|&size| self.capture(size))?;
         let capacity = self.assignment.capacity;
         // A GPU chooses and loads its kernels on first use. The CPU would only be kept busy.
-        let useful = if self.backend.memory()?.is_some() { pages * PAGE_TOKENS } else { 1 };
+        let useful = if self.backend.memory()?.is_some() { sizes.pages * PAGE_TOKENS } else { 1 };
         self.rehearse_prompt(&self.in_each_group(useful.min(capacity.tokens).min(capacity.context)))?;
         // The warm-up's tokens are nobody's.
         self.take_expert_use()?;
 
         let (vocabulary, rank) = (self.assignment.architecture.vocabulary, self.assignment.shard.rank);
-        let sequences = Sequences::new(capacity, vocabulary, pages, self.assignment.stage(), rank);
+        let mut sequences = Sequences::new(capacity, vocabulary, sizes, self.assignment.stage(), rank);
+        sequences.adapter_slots = self.adapters.as_ref().map_or(0, |slots| slots.count);
+        sequences.media = MediaRules::new(&self.assignment.architecture, sizes.cross_pages);
+        if let Some(settings) = &self.assignment.speculation {
+            let graph_sizes = if settings.uses_graphs { graph_sizes.clone() } else { Vec::new() };
+            sequences.drafts = DraftRules { longest: settings.longest, graph_sizes };
+        }
         Ok((sequences, Ready { graph_sizes: graph_sizes.into_iter().map(|size| size as u32).collect() }))
     }
 
     fn capture(&mut self, size: usize) -> Result<()> {
-        let rows = self.in_each_group(size);
-        self.rehearse(&Batch { graph_size: Some(size), ..Batch::default() }, |rank| {
+        for adapted in std::iter::once(false).chain(self.adapters.as_ref().map(|_| true)) {
+            self.capture_decoder(size, false, adapted)?;
+            if self.assignment.speculation.is_some() {
+                self.capture_decoder(size, true, adapted)?;
+            }
+        }
+        self.capture_draft(size, &self.in_each_group(size))
+    }
+
+    fn capture_decoder(&mut self, size: usize, short_spans: bool, adapted: bool) -> Result<()> {
+        let (rows, drafting) = (self.in_each_group(size), Drafting { short_spans, sources: Vec::new() });
+        let batch = Batch { graph_size: Some(size), drafting, adapted, ..Batch::default() };
+        self.rehearse(&batch, |rank| {
             let mut decode = |backend: &mut B| {
-                rank.decoder.forward(backend, &mut rank.groups, &mut rank.pools, &rows)?;
+                rank.decoder.forward(backend, &mut rank.groups, &mut rank.pools, &rows, &[])?;
                 rank.decoder.project_logits(backend, &mut rank.groups, 0..size)
             };
             decode(&mut rank.backend)?;
             let graph = rank.backend.capture(decode)?;
-            rank.graphs.push((size, graph));
+            rank.graphs.push((Recording::of(&batch), graph));
             Ok(())
         })
     }
@@ -126,7 +126,7 @@ impl<B: Backend> Rank<B> {
         let length = lengths[self.assignment.shard.rank.attention_group()];
         let tokens = vec![0; length];
         let pages: Vec<_> = (0..length.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
-        let spans = vec![Span { input: Input::Tokens(&tokens), position: 0, pages: &pages }];
+        let spans = vec![Span::new(Input::Tokens(&tokens), 0, &pages)];
         let choice = Choice::Sample {
             vocabulary_size: self.assignment.architecture.vocabulary,
             biases: &[],
@@ -136,9 +136,10 @@ impl<B: Backend> Rank<B> {
             filters: Filters::NONE,
             noise_key: 0,
         };
-        let output = Output { row: length - 1, choice, slot: Some(Slot(0)), logprobs: None };
+        let output = Output { row: length - 1, choice, slot: Some(Slot(0)), logprobs: None, tentative: None };
         let outputs = self.assignment.stage().samples().then_some(output).into_iter().collect();
-        let batch = Batch { spans, outputs, graph_size: None };
-        self.rehearse(&batch, |rank| rank.run_eagerly(&batch, lengths))
+        let batch = Batch { spans, outputs, ..Batch::default() };
+        self.rehearse(&batch, |rank| rank.run_eagerly(&batch, lengths, &[]))?;
+        self.rehearse_draft(batch.spans, lengths)
     }
 }

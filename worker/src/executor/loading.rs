@@ -67,8 +67,15 @@ impl<B: Sheets> Executor<'_, B> {
 
     pub(super) fn download(&self, load: &Load) -> Result<()> {
         let files = if load.dummy_weights { Files::Metadata } else { Files::WithWeights };
-        let wanted = Wanted { model: load.model.clone(), commit: load.commit.clone(), files };
-        let Some(download) = self.activity.downloads.request(&wanted)? else { return Ok(()) };
+        self.obtain(&Wanted { model: load.model.clone(), commit: load.commit.clone(), files })?;
+        let Some(asked) = load.speculation.as_ref().filter(|asked| !asked.draft.is_empty()) else { return Ok(()) };
+        let drafts = load.placement.is_some_and(|placement| placement.stage + 1 == placement.stages);
+        let files = if drafts && !load.dummy_weights { Files::DraftWeights } else { Files::DraftConfig };
+        self.obtain(&Wanted { model: asked.draft.clone(), commit: asked.draft_commit.clone(), files })
+    }
+
+    fn obtain(&self, wanted: &Wanted) -> Result<()> {
+        let Some(download) = self.activity.downloads.request(wanted)? else { return Ok(()) };
         self.activity.follow(download.progress.clone());
         while !self.activity.interrupt.is_raised() {
             if let Some(outcome) = download.outcome() {

@@ -67,6 +67,7 @@ impl<B: Sheets> Rank<B> {
             guided.waited += began.elapsed();
             self.guided = Some(guided);
         }
+        self.allow_outlooks(&outputs)?;
         Ok(self.decoder.sample(&mut self.backend, outputs)?)
     }
 }

@@ -1,29 +1,37 @@
 //! The thread that owns the device, and carries out commands in order.
 
+mod adapters;
 mod assignment;
 mod devices;
+mod drafter;
+mod encoder;
 mod experts;
 mod formation;
 mod loading;
+mod masks;
+mod media;
 mod memory;
 mod meter;
+mod pools;
 mod rank;
 mod reporter;
 mod spans;
+mod speculation;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
-use flotilla_kernels::Backend;
+use flotilla_kernels::Sheets;
 use flotilla_kernels::Error::{Collective, Device as DeviceFault};
-use flotilla_proto::internal::{self, FaultKind, Joined, Load, Placement, command, report};
+use flotilla_proto::internal::{self, EncodeRequest, FaultKind, Load, Placement, Tower, command, report};
 
 use crate::activity::Activity;
 use crate::error::{Error, Result, require};
 use crate::sequences::Sequences;
 use crate::{Device, Options};
 pub use assignment::Assignment;
+use encoder::{Answer, Encoder};
 use formation::Invitations;
 use rank::Rank;
 pub use reporter::Reporter;
@@ -35,6 +43,7 @@ pub enum Order {
     /// Ends the current epoch, and opens this reporter's if there is one. Its sender has raised the interrupt.
     Switch(Option<Reporter>),
     Command(command::Kind),
+    Encode(Box<EncodeRequest>, Answer),
 }
 
 /// Returns when the orders end.
@@ -48,7 +57,7 @@ pub fn run(options: &Options, activity: &Activity, orders: &Receiver<Order>) {
     }
 }
 
-pub fn run_on<B: Backend>(
+pub fn run_on<B: Sheets>(
     make_backend: &dyn Fn(&Assignment) -> Result<B>,
     options: &Options,
     activity: &Activity,
@@ -57,6 +66,7 @@ pub fn run_on<B: Backend>(
     let mut executor = Executor {
         phase: Phase::Opened,
         rank: None,
+        encoder: None,
         reporter: None,
         step: None,
         placement: Placement::default(),
@@ -74,23 +84,27 @@ pub fn run_on<B: Backend>(
                 interrupt.lower();
             }
             // An epoch that is about to end has no use for its backlog.
-            Order::Command(_) if interrupt.is_raised() => {}
+            Order::Command(_) | Order::Encode(..) if interrupt.is_raised() => {}
             Order::Command(command) => executor.attempt(|executor, reporter| executor.obey(reporter, command)),
+            Order::Encode(request, answer) => executor.attempt(|executor, _| executor.encode(*request, answer)),
         }
     }
     executor.end_epoch();
 }
 
-enum Phase<B: Backend> {
+enum Phase<B: Sheets> {
     Opened,
     Loaded { invitations: Invitations<B>, memory_utilization: f32 },
     Joined,
     Ready(Sequences),
+    Encoding,
 }
 
-struct Executor<'a, B: Backend> {
+struct Executor<'a, B: Sheets> {
     phase: Phase<B>,
     rank: Option<Rank<B>>,
+    /// Never beside a rank.
+    encoder: Option<Encoder<B>>,
     /// None between epochs, and after a fault.
     reporter: Option<Reporter>,
     /// The step that a fault belongs to.
@@ -103,15 +117,19 @@ struct Executor<'a, B: Backend> {
     activity: &'a Activity,
 }
 
-impl<B: Backend> Executor<'_, B> {
+impl<B: Sheets> Executor<'_, B> {
     /// Reports steps as they finish, until there is an order and room for it.
     fn next_order(&mut self, orders: &Receiver<Order>) -> Option<Order> {
         loop {
             self.attempt(Self::report_steps);
             self.attempt(Self::tend_experts);
+            if self.leisure_from_adapters().is_some() {
+                self.attempt(Self::tend_adapters);
+            }
             let in_flight = self.rank.as_ref().map_or(0, Rank::steps_in_flight);
             if in_flight == 0 {
-                let Some(leisure) = self.leisure() else { return orders.recv().ok() };
+                let leisure = self.leisure().into_iter().chain(self.leisure_from_adapters()).min();
+                let Some(leisure) = leisure else { return orders.recv().ok() };
                 match orders.recv_timeout(leisure) {
                     Err(RecvTimeoutError::Timeout) => continue,
                     order => return order.ok(),
@@ -141,6 +159,16 @@ impl<B: Backend> Executor<'_, B> {
         Ok(())
     }
 
+    /// Before work that holds this thread, so that tokens which are due do not wait for it.
+    fn report_all_steps(&mut self, reporter: &Reporter) -> Result<()> {
+        while self.rank.as_ref().is_some_and(|rank| rank.steps_in_flight() > 0) {
+            require!(!self.activity.interrupt.is_raised(), "the epoch has ended");
+            self.report_steps(reporter)?;
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
     /// Turns an error or a panic into the epoch's fault.
     fn attempt(&mut self, action: impl FnOnce(&mut Self, &Reporter) -> Result<()>) {
         let Some(reporter) = self.reporter.clone() else { return };
@@ -158,7 +186,7 @@ impl<B: Backend> Executor<'_, B> {
         }
         match error {
             // A fault may stay with the process's context. While loading, only a second one shows that it has.
-            Error::Backend(DeviceFault(_)) if self.rank.is_none() && !self.load_has_faulted => {
+            Error::Backend(DeviceFault(_)) if self.rank.is_none() && self.encoder.is_none() && !self.load_has_faulted => {
                 self.load_has_faulted = true;
             }
             Error::Backend(DeviceFault(_)) | Error::Unrecoverable(_) => self.give_up(&error),
@@ -166,7 +194,7 @@ impl<B: Backend> Executor<'_, B> {
         }
         self.end_epoch();
         if matches!(error, Error::Crash(_)) {
-            self.rank = None;
+            (self.rank, self.encoder) = (None, None);
         }
     }
 
@@ -189,36 +217,64 @@ impl<B: Backend> Executor<'_, B> {
     fn give_up(&mut self, cause: &Error) {
         self.activity.give_up(cause);
         // Freeing its buffers would wait for the device.
-        std::mem::forget(self.rank.take());
+        std::mem::forget((self.rank.take(), self.encoder.take()));
     }
 
     fn obey(&mut self, reporter: &Reporter, command: command::Kind) -> Result<()> {
         let (phase, answer) = match (std::mem::replace(&mut self.phase, Phase::Opened), command, &mut self.rank) {
+            (Phase::Opened, command::Kind::Load(load), _) if load.tower() == Tower::Alone => {
+                self.become_encoder(&load, reporter)?
+            }
             (Phase::Opened, command::Kind::Load(load), _) => self.load(&load)?,
             (Phase::Loaded { invitations, memory_utilization }, command::Kind::Join(join), Some(rank)) => {
                 rank.join(invitations, &join)?;
                 self.activity.enter(internal::Phase::WarmingUp);
                 rank.warm_connections()?;
-                let pages = rank.page_capacity(memory_utilization, self.options)?;
-                (Phase::Joined, report::Kind::Joined(Joined { page_capacity: pages.try_into().unwrap_or(u32::MAX) }))
+                (Phase::Joined, report::Kind::Joined(rank.offer(memory_utilization, self.options)?))
             }
             (Phase::Joined, command::Kind::Allocate(allocate), Some(rank)) => {
                 self.activity.enter(internal::Phase::WarmingUp);
-                let (sequences, ready) = rank.allocate(allocate.pages as usize, self.options.memory)?;
+                let (sequences, ready) = rank.allocate(&allocate, self.options.memory)?;
                 self.activity.enter(internal::Phase::Serving);
                 // The warm-up does not count.
                 rank.backend.take_exchange_time();
                 reporter.start_meter(self.placement);
                 (Phase::Ready(sequences), report::Kind::Ready(ready))
             }
-            (Phase::Ready(mut sequences), command::Kind::Step(step), Some(rank)) => {
+            (Phase::Ready(mut sequences), command::Kind::Step(step), Some(_)) => {
+                if !step.encode.is_empty() {
+                    self.report_all_steps(reporter)?;
+                }
                 // Set first, in case of a panic.
                 self.step = Some(step.number);
                 reporter.submitted(&step);
-                rank.submit(&mut sequences, step)?;
+                let rank = self.rank.as_mut().expect("an epoch that serves has its shard");
+                if !step.encode.is_empty() {
+                    rank.encode(&step.encode, self.activity, reporter.epoch)?;
+                }
+                rank.submit(&mut sequences, step, &self.activity.stash)?;
                 self.step = None;
                 self.phase = Phase::Ready(sequences);
                 return Ok(());
+            }
+            (phase @ Phase::Ready(_), command::Kind::Forget(forget), _) => {
+                self.phase = phase;
+                self.activity.stash.forget(&forget.ids);
+                return Ok(());
+            }
+            (Phase::Ready(mut sequences), command::Kind::LearnGrammar(order), Some(rank)) => {
+                rank.learn_grammar(&mut sequences.grammars, order, self.options.read_compiler, reporter)?;
+                self.phase = Phase::Ready(sequences);
+                return Ok(());
+            }
+            (Phase::Ready(mut sequences), command::Kind::ForgetGrammar(order), _) => {
+                sequences.grammars.forget(order.number);
+                self.phase = Phase::Ready(sequences);
+                return Ok(());
+            }
+            (phase @ Phase::Ready(_), command::Kind::LoadAdapter(order), Some(rank)) => {
+                self.phase = phase;
+                return rank.load_adapter(order);
             }
             (phase @ Phase::Ready(_), command::Kind::PrepareExperts(order), Some(rank)) => {
                 self.phase = phase;

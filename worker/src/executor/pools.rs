@@ -25,7 +25,8 @@ impl<B: Sheets> Rank<B> {
         };
         let units = options.memory.map_or(units, |cap| units.min(units_within(cap)));
         let pages = if entries.page_bytes == 0 { usize::MAX } else { units.min(most_pages) };
-        let for_rope = self.decoder.rope.bytes_to_cover(pages.saturating_mul(PAGE_TOKENS)) / unit;
+        let ropes = self.drafter.iter().map(|drafter| &drafter.model.rope).chain([&self.decoder.rope]);
+        let for_rope = ropes.map(|rope| rope.bytes_to_cover(pages.saturating_mul(PAGE_TOKENS))).sum::<usize>() / unit;
 
         let Assignment { architecture, shard, .. } = &self.assignment;
         let vision = architecture.vision.as_ref().filter(|_| architecture.reads_features(shard.layers.clone()));
@@ -52,13 +53,15 @@ impl<B: Sheets> Rank<B> {
         };
         self.decoder.rope.cover(&mut self.backend, sizes.pages * PAGE_TOKENS)?;
         self.pools = self.decoder.pools(&mut self.backend, sizes)?;
+        self.drafter.iter_mut().try_for_each(|drafter| drafter.make_pools(&mut self.backend, sizes))?;
         Ok(sizes)
     }
 
     /// What one entry of each pool takes.
     fn entries(&self) -> Room {
+        let of_draft = self.drafter.as_ref().map_or(0, |drafter| drafter.model.page_bytes(&self.backend));
         Room {
-            page_bytes: self.decoder.page_bytes(&self.backend) as u64,
+            page_bytes: (self.decoder.page_bytes(&self.backend) + of_draft) as u64,
             state_bytes: self.decoder.state_bytes(&self.backend) as u64,
             cross_page_bytes: self.decoder.cross_page_bytes(&self.backend) as u64,
             ..Room::default()

@@ -42,10 +42,15 @@ enum Next {
     Failed(String),
 }
 
+impl State {
+    fn after(matcher: Option<Matcher>, unseen: Vec<u32>) -> Self {
+        Self { matcher, unseen, origin: None, was_slow: false, next: Next::Unknown }
+    }
+}
+
 impl Guide {
     pub(super) fn start(grammar: Arc<Grammar>, slot: u32, generated: &[u32], stop_tokens: &[u32]) -> Arc<Self> {
-        let unseen = generated.to_vec();
-        let state = Mutex::new(State { matcher: None, unseen, origin: None, was_slow: false, next: Next::Unknown });
+        let state = Mutex::new(State::after(None, generated.to_vec()));
         let guide = Arc::new(Self { grammar, slot, stop_tokens: stop_tokens.to_vec(), last_step: 0.into(), state });
         guide.work_ahead();
         guide
@@ -77,6 +82,38 @@ impl Guide {
                 self.work_ahead();
             }
         }
+    }
+
+    /// As [`Self::absorb`], for the tokens that a step sampled under an outlook's masks. Only the last may be a stop.
+    pub fn absorb_all(self: &Arc<Self>, step: u64, tokens: &[u32], patience: Duration) {
+        if let Some((&last, earlier)) = tokens.split_last() {
+            lock(&self.state).unseen.extend(earlier);
+            self.absorb(step, last, patience);
+        }
+    }
+
+    /// See [`super::Outlook::masks`].
+    pub(super) fn masks_along(&self, drafts: &[u32]) -> Vec<Vec<u32>> {
+        let mut state = lock(&self.state);
+        self.catch_up(&mut state);
+        let Next::Mask(first) = &state.next else { return Vec::new() };
+        let (mut masks, mut ahead) = (vec![first.clone()], None);
+        for &token in drafts {
+            let word = masks[masks.len() - 1].get(token as usize / 32).copied().unwrap_or(0);
+            if (word >> (token % 32)) & 1 == 0 || self.stop_tokens.contains(&token) {
+                break;
+            }
+            // Not every grammar can be rolled back, so a copy goes ahead.
+            let ahead = ahead.get_or_insert_with(|| State::after(state.matcher.clone(), Vec::new()));
+            ahead.unseen.push(token);
+            let Ok(mask) = without_panic(|| self.mask(ahead)) else { break };
+            masks.push(mask);
+        }
+        masks
+    }
+
+    pub(super) fn spawn(&self, work: impl FnOnce() + Send + 'static) {
+        self.grammar.workshop.mask_threads.spawn_fifo(work);
     }
 
     fn work_ahead(self: &Arc<Self>) {

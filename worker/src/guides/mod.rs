@@ -1,6 +1,7 @@
 //! Grammars, and the masks that hold sequences to them. All the work is done beside the device's thread.
 
 mod guide;
+mod outlook;
 mod workshop;
 
 use std::collections::HashMap;
@@ -12,6 +13,7 @@ use llguidance::Matcher;
 use crate::error::{Error, Result};
 use crate::executor::Reporter;
 pub use guide::Guide;
+pub use outlook::Outlook;
 pub use workshop::{Compiler, ReadCompiler, Workshop};
 
 /// The grammars of an epoch, by number.

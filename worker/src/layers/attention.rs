@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::loader::Loader;
 
 pub struct Attention<B: Backend> {
-    qkv: Linear<B>,
+    pub qkv: Linear<B>,
     /// At most one of these two is present. Each is for queries and for keys.
     head_norms: Option<(Norm<B>, Norm<B>)>,
     wide_norms: Option<[WideNorm<B>; 2]>,

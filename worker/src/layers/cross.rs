@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::loader::Loader;
 
 pub struct Cross<B: Backend> {
-    query: Linear<B>,
+    pub query: Linear<B>,
     keys_and_values: Linear<B>,
     query_norm: Option<Norm<B>>,
     key_norm: Option<Norm<B>>,

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::loader::Loader;
 
 pub struct Delta<B: Backend> {
-    input: Linear<B>,
+    pub input: Linear<B>,
     weights: DeltaWeights<B>,
     pub output: Linear<B>,
 }

@@ -18,9 +18,9 @@ pub enum FeedForward<B: Backend> {
 }
 
 pub struct Dense<B: Backend> {
-    gate_and_up: Linear<B>,
+    pub gate_and_up: Linear<B>,
     gate: Gate,
-    down: Linear<B>,
+    pub down: Linear<B>,
     workspace: usize,
 }
 
@@ -63,11 +63,15 @@ fn routing(experts: &models::Experts) -> Routing {
 
 impl<B: Backend> Workspaces<B> {
     pub fn new(backend: &mut B, architecture: &Architecture, shard: &Shard) -> Result<Self> {
+        Self::with_slots(backend, architecture, shard, architecture.expert_slots(shard))
+    }
+
+    pub fn with_slots(backend: &mut B, architecture: &Architecture, shard: &Shard, slots: usize) -> Result<Self> {
         let experts = architecture.layers[shard.layers.clone()].iter().find_map(models::Layer::experts);
         let shape = experts.map(|experts| ExpertShape {
             hidden_size: architecture.hidden_size,
             intermediate_size: shard.rank.expert_slice().intermediate(experts.intermediate_size).len(),
-            slots: architecture.expert_slots(shard),
+            slots,
             sources: shard.rank.layout().attention_groups(),
             packed: architecture.has_packed_experts(),
             routing: routing(experts),

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::loader::Loader;
 
 pub struct Head<B: Backend> {
-    norm: Norm<B>,
+    pub norm: Norm<B>,
     normed: B::Normed,
     /// With several ranks: this one's logits, and room for everyone's.
     parts: Option<(B::Logits, B::Logits)>,
@@ -24,21 +24,26 @@ pub fn load_table<B: Backend>(backend: &mut B, loader: &Loader, architecture: &A
         bias.get_or_insert_with(|| vec![0.0; tokens.len()])[token - tokens.start] = f32::NEG_INFINITY;
     }
     let bias = bias.map(|bias| backend.vector(&bias)).transpose()?;
-    Ok(Linear { weight: loader.table(backend, architecture.head_weight())?, bias, scale: head.scale })
+    Ok(Linear { weight: loader.table(backend, architecture.head_weight())?, bias, scale: head.scale, adapters: None })
 }
 
 impl<B: Backend> Head<B> {
     pub fn load(backend: &mut B, loader: &Loader, architecture: &Architecture) -> Result<Self> {
+        Self::load_within(backend, loader, architecture, architecture.vocabulary)
+    }
+
+    /// Its logits are the first columns of rows that are as wide as the `vocabulary` which the back end samples from.
+    pub fn load_within(backend: &mut B, loader: &Loader, architecture: &Architecture, vocabulary: usize) -> Result<Self> {
         let width = loader.rank.tensor().vocabulary_width(architecture.vocabulary);
         let parts = match loader.rank.tensor().ranks() {
             1 => None,
-            ranks => Some((backend.logits(width)?, backend.logits(width * ranks)?)),
+            ranks => Some((backend.logits(width)?, backend.logits(width * ranks.max(vocabulary.div_ceil(width)))?)),
         };
         Ok(Self {
             norm: loader.norm(backend, &architecture.final_norm)?,
             normed: backend.normed(architecture.hidden_size)?,
             parts,
-            logits: backend.logits(architecture.vocabulary)?,
+            logits: backend.logits(vocabulary)?,
         })
     }
 

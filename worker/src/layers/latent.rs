@@ -7,9 +7,9 @@ use crate::error::Result;
 use crate::loader::Loader;
 
 pub struct Latent<B: Backend> {
-    query_compression: Option<(Linear<B>, Norm<B>)>,
-    query: Linear<B>,
-    compress: Linear<B>,
+    pub query_compression: Option<(Linear<B>, Norm<B>)>,
+    pub query: Linear<B>,
+    pub compress: Linear<B>,
     expansion: Expansion<B>,
     pub output: Linear<B>,
 }

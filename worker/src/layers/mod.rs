@@ -1,14 +1,17 @@
 //! One decoder that runs a shard of any architecture on any back end.
 
+mod adaptable;
 mod attention;
 mod cross;
 mod delta;
+mod draft;
 mod feed_forward;
 mod head;
 mod latent;
 mod mixer;
 mod pool;
 mod rope;
+mod taps;
 
 use std::ops::Range;
 
@@ -18,12 +21,14 @@ use flotilla_proto::internal::FaultKind;
 
 use crate::error::Result;
 use crate::loader::Loader;
+pub use draft::{Draft, States};
 pub use feed_forward::ExpertPool;
 use feed_forward::FeedForward;
 use head::Head;
 use mixer::Mixer;
 pub use pool::{Pool, PoolSizes};
 use rope::RopeTable;
+use taps::Taps;
 
 /// The ranks that this one exchanges data with.
 pub struct Groups<B: Backend> {
@@ -45,12 +50,14 @@ impl<B: Backend> Groups<B> {
 /// What one stage hands to the next.
 struct Boundary<B: Backend> {
     hidden: B::Activations,
+    taps: Option<Taps<B>>,
 }
 
 impl<B: Backend> Boundary<B> {
     /// In the order in which they cross an edge.
-    fn tensors(&mut self) -> impl Iterator<Item = &mut B::Activations> {
-        [&mut self.hidden].into_iter()
+    fn tensors(&mut self, are_arriving: bool) -> impl Iterator<Item = &mut B::Activations> {
+        let taps = self.taps.as_mut().filter(|taps| taps.arrives || !are_arriving);
+        [&mut self.hidden].into_iter().chain(taps.map(|taps| &mut taps.values))
     }
 }
 
@@ -112,7 +119,12 @@ impl<B: Backend> Decoder<B> {
         let embedding = match (embeds, shares_table) {
             (false, _) => None,
             (_, true) => Some(head::load_table(backend, loader, architecture)?),
-            _ => Some(Linear { weight: loader.table(backend, &architecture.embedding)?, bias: None, scale: 1.0 }),
+            _ => Some(Linear {
+                weight: loader.table(backend, &architecture.embedding)?,
+                bias: None,
+                scale: 1.0,
+                adapters: None,
+            }),
         };
         let mut layers = Vec::new();
         for (number, layer) in shard.layers.clone().zip(described) {
@@ -138,7 +150,7 @@ impl<B: Backend> Decoder<B> {
             first_token: rank.vocabulary(architecture.input_vocabulary()).start,
             layers,
             head,
-            boundary: Boundary { hidden: backend.activations(architecture.hidden_size)? },
+            boundary: Boundary { hidden: backend.activations(architecture.hidden_size)?, taps: Taps::new(backend, architecture, shard)? },
             normed: backend.normed(architecture.hidden_size)?,
             unnormed: has_post_norms.then(|| backend.activations(architecture.hidden_size)).transpose()?,
             rope: RopeTable::new(backend, &architecture.rope, context)?,
@@ -185,7 +197,7 @@ impl<B: Backend> Decoder<B> {
             }
         }
         if let Some(edge) = &mut groups.upstream {
-            let received = self.boundary.tensors().try_for_each(|tensor| backend.receive(edge, tensor));
+            let received = self.boundary.tensors(true).try_for_each(|tensor| backend.receive(edge, tensor));
             received.inspect_err(|_| groups.suspect = FaultKind::UpstreamPeer)?;
         }
 
@@ -196,6 +208,7 @@ impl<B: Backend> Decoder<B> {
         }
         backend.normalise(hidden, &self.layers[0].mixer_norms.before, normed)?;
         for (index, (layer, pool)) in self.layers.iter().zip(pools).enumerate() {
+            self.boundary.taps.iter_mut().try_for_each(|taps| taps.take(backend, index, hidden))?;
             layer.mixer.compute(backend, &mut self.mixers, &self.rope.angles, normed, pool, groups.tensor.as_mut())?;
             let residual = Residual {
                 hidden,
@@ -226,7 +239,7 @@ impl<B: Backend> Decoder<B> {
         }
 
         let Some(edge) = &mut groups.downstream else { return Ok(()) };
-        let sent = self.boundary.tensors().try_for_each(|tensor| backend.send(edge, tensor));
+        let sent = self.boundary.tensors(false).try_for_each(|tensor| backend.send(edge, tensor));
         sent.inspect_err(|_| groups.suspect = FaultKind::DownstreamPeer)
     }
 

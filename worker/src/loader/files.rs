@@ -28,15 +28,24 @@ impl TensorFiles {
             Some(tensors) => tensors.iter().map(|tensor| (tensor.name.clone(), gguf_entry(tensor))).collect(),
             None => store.safetensors()?,
         };
-        let mut entries = by_own_names(&store, found, architecture)?;
+        let entries = by_own_names(&store, found, architecture)?;
         *architecture = architecture.clone().stored_as(|tensor| {
             entries.get(&tensor.name).is_some_and(|entry| entry.shape == tensor.shape)
                 || (tensor.shape.len() == 2 && packed::is_packed(&entries, &tensor.name))
         });
+        Self::of_entries(checkpoint, (store, entries, gguf), architecture.tensors(), architecture)
+    }
 
+    /// `entries` must be exactly what the tensors in `all` need.
+    pub(super) fn of_entries(
+        checkpoint: &Checkpoint,
+        (store, mut entries, gguf): (Store, BTreeMap<String, Entry>, Option<Vec<GgufTensor>>),
+        all: Vec<Tensor>,
+        architecture: &mut Architecture,
+    ) -> Result<Self> {
         let gguf: HashMap<_, _> = gguf.into_iter().flatten().map(|tensor| (tensor.name, tensor.kind)).collect();
         let (mut tensors, quantisation) = (HashMap::new(), architecture.quantisation.as_ref());
-        for wanted in architecture.tensors() {
+        for wanted in all {
             let mut parts = Parts::new(&store, &mut entries, &wanted, quantisation);
             let stored = match (gguf.get(&wanted.name), parts.unpacker()?) {
                 (_, Some(packed)) => Stored::Packed(packed),
@@ -109,7 +118,7 @@ fn by_own_names(store: &Store, found: Vec<(String, Entry)>, model: &Architecture
     Ok(entries)
 }
 
-fn take(
+pub(super) fn take(
     checkpoint: &Checkpoint,
     store: &Store,
     entries: &mut BTreeMap<String, Entry>,

@@ -1,5 +1,7 @@
 //! The one loader: a layer names a parameter and its split, and gets this rank's slice on the device.
 
+mod cuts;
+mod draft;
 mod files;
 mod packed;
 mod rearrange;
@@ -7,7 +9,7 @@ mod sheets;
 mod store;
 mod weights;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,6 +17,7 @@ use flotilla_kernels::{Backend, Dtype, Linear, Norm, NormKind};
 use flotilla_models::{self as models, Architecture, Checkpoint, ExpertParameters, Parameter, Projection, StageRank};
 
 use crate::error::{Error, Result};
+pub use cuts::MatrixCut;
 use files::TensorFiles;
 pub use weights::{ExpertSlice, Weights};
 
@@ -26,11 +29,12 @@ pub struct Loader<'a> {
     pub rank: StageRank,
     pub observer: Observer<'a>,
     values_read: Cell<u64>,
+    cuts: RefCell<Vec<MatrixCut>>,
 }
 
 impl Loader<'_> {
     pub fn new(weights: Arc<Weights>, rank: StageRank) -> Self {
-        Self { weights, rank, observer: &|_| Ok(()), values_read: Cell::new(0) }
+        Self { weights, rank, observer: &|_| Ok(()), values_read: Cell::new(0), cuts: RefCell::default() }
     }
 
     /// Also has the architecture follow the way in which the checkpoint stores its experts and packs its matrices.
@@ -131,6 +135,7 @@ impl Loader<'_> {
         columns: Range<usize>,
     ) -> Result<B::Matrix> {
         self.count(parts.iter().map(|(_, rows)| (rows.len() * columns.len()) as u64).sum())?;
+        self.note_cut(parts, &columns);
         let mut pieces = Vec::new();
         for (parameter, rows) in parts {
             let slice = self.weights.slice(parameter, rows.clone(), columns.clone())?;

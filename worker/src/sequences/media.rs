@@ -158,6 +158,10 @@ impl Illustrations {
         keys
     }
 
+    pub fn rope(&self, tokens: Range<usize>) -> flotilla_kernels::RopePositions<'_> {
+        self.positions.of(tokens)
+    }
+
     /// Gives a span its positions and sights, and notes the features that it reads.
     pub fn apply<'a>(&'a self, span: &mut Span<'a>, first_row: usize, reads: &mut Vec<Read<'a>>) {
         let (start, end) = (span.position, span.position + span.tokens());

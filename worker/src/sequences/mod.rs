@@ -1,5 +1,7 @@
 //! The sequences of an epoch. Everything that a step says is checked here, before it can reach a device.
 
+mod drafts;
+mod lookup;
 mod media;
 mod pooling;
 mod positions;
@@ -8,13 +10,15 @@ mod sampling;
 
 use std::sync::Arc;
 
-use flotilla_kernels::{Batch, Capacity, Choice, Input, Output, PAGE_TOKENS, PageId, Slot, Span, StateId};
+use flotilla_kernels::{AdapterSlot, Batch, Capacity, Choice, Drafting, Input, Output, PAGE_TOKENS, PageId, Slot, Span, StateId};
 use flotilla_models::StageRank;
 use flotilla_proto::internal::{self as wire, Admission};
 
 use crate::error::{Error, Result, require};
 use crate::guides::{Guide, Library};
 use crate::layers::PoolSizes;
+pub use drafts::DraftRules;
+use drafts::Drafts;
 use media::Illustrations;
 pub use media::{MediaRules, Read, Target};
 pub use pooling::{Pooled, Sums};
@@ -50,12 +54,16 @@ struct Sequence {
     sampler: Sampler,
     guide: Option<Arc<Guide>>,
     illustrations: Option<Box<Illustrations>>,
+    adapter: Option<AdapterSlot>,
+    drafts: Drafts,
     last_step: u64,
 }
 
 pub struct Sequences {
     pub grammars: Library,
+    pub drafts: DraftRules,
     pub media: MediaRules,
+    pub adapter_slots: usize,
     slots: Vec<Option<Sequence>>,
     capacity: Capacity,
     vocabulary: usize,
@@ -102,7 +110,9 @@ impl Sequences {
         let capacity = Capacity { context: capacity.context.min(pools.pages * PAGE_TOKENS), ..capacity };
         Self {
             grammars: Library::default(),
+            drafts: DraftRules::default(),
             media: MediaRules::default(),
+            adapter_slots: 0,
             slots,
             capacity,
             vocabulary,
@@ -117,15 +127,15 @@ impl Sequences {
     pub fn advance(&mut self, mut step: wire::Step) -> Result<Plan<'_>> {
         self.steps += 1;
         require!(step.number == self.steps, "step {} came where step {} was due", step.number, self.steps);
-        let rows = self.rows(&step)?;
-        let batch = step.batches.swap_remove(self.rank.attention_group());
+        let mut rows = self.rows(&step)?;
+        let mut batch = step.batches.swap_remove(self.rank.attention_group());
 
         for &slot in &batch.dropped_slots {
             self.sequence(slot)?;
             self.slots[slot as usize] = None;
         }
         let admitted: Vec<u32> = batch.admitted.iter().map(|admission| admission.slot).collect();
-        batch.admitted.into_iter().try_for_each(|admission| self.admit(admission))?;
+        batch.admitted.drain(..).try_for_each(|admission| self.admit(admission))?;
         for (slot, page) in pairs("granted pages", &batch.granted_slots, &batch.granted_pages)? {
             let page = self.page(page)?;
             self.sequence(slot)?.pages.push(page);
@@ -135,6 +145,9 @@ impl Sequences {
             let sequence = self.sequence(slot)?;
             require!(sequence.tokens.len() + 1 == sequence.length, "slot {slot} has no sample to accept");
             sequence.tokens.push(token);
+        }
+        if self.drafts.longest > 0 {
+            self.append_drafts(&mut batch, &mut rows, &mut step.graph_size)?;
         }
         for (slot, count) in pairs("run counts", &batch.run_slots, &batch.run_counts)? {
             self.run(slot, count as usize)?;
@@ -169,7 +182,7 @@ impl Sequences {
         let of_group = |batch: &wire::Batch| {
             let (rows, runs) = (batch.run_counts.iter().map(|&count| count as usize).sum(), batch.run_counts.len());
             require!(rows <= self.capacity.tokens, "a step of {rows} tokens exceeds {}", self.capacity.tokens);
-            let fits_graph = graph_size == 0 || (rows == runs && runs <= graph_size);
+            let fits_graph = graph_size == 0 || rows <= graph_size.min(runs * (1 + self.drafts.longest));
             require!(fits_graph, "{rows} tokens of {runs} sequences cannot use a graph of {graph_size}");
             Ok(graph_size.max(rows).max(1))
         };
@@ -206,6 +219,7 @@ impl Sequences {
             choice,
             media,
             cross_pages,
+            adapter,
             ..
         } = admission;
         require!(self.slots.get(slot as usize).is_some_and(Option::is_none), "slot {slot} is not a free slot");
@@ -225,6 +239,7 @@ impl Sequences {
         let guide = (self.stage.samples() && sampling.grammar != 0)
             .then(|| self.grammars.guide(sampling.grammar, slot, &tokens[prompt_length..], &sampling.stop_tokens))
             .transpose()?;
+        require!(adapter.is_none_or(|it| (it as usize) < self.adapter_slots), "there is no adapter slot {adapter:?}");
         let sampler = Sampler::new(sampling, choice, self.vocabulary)?;
         self.slots[slot as usize] = Some(Sequence {
             tokens,
@@ -234,7 +249,9 @@ impl Sequences {
             pages,
             guide,
             illustrations,
+            adapter: adapter.map(AdapterSlot),
             sampler,
+            drafts: Drafts::default(),
             last_step: 0,
         });
         Ok(())
@@ -261,18 +278,21 @@ impl Sequences {
         let (mut spans, mut chunks) = (Vec::with_capacity(slots.len()), Vec::new());
         let (mut outputs, mut purposes) = (Vec::with_capacity(slots.len()), Vec::with_capacity(slots.len()));
         let (mut guided, mut pooled, mut reads) = (Vec::new(), Vec::new(), Vec::new());
-        let mut chunk_row = counts.iter().filter(|&&count| count == 1).count();
+        let short_spans = self.drafts.longest > 0 && self.occupants(slots).any(|(_, it)| it.drafts.running > 0);
+        let is_short = |count: u32| count as usize <= if short_spans { 1 + self.drafts.longest } else { 1 };
+        let (mut short_row, mut chunk_row) = (0, counts.iter().filter(|&&count| is_short(count)).sum::<u32>() as usize);
         for ((slot, sequence), &count) in self.occupants(slots).zip(counts) {
             let (start, end) = (sequence.computed - count as usize, sequence.computed);
             let input = sequence.tokens.get(start..end).map_or(Input::LastChosen(slot), Input::Tokens);
             let span = Span::new(input, start, &sequence.pages[..end.div_ceil(PAGE_TOKENS)]);
-            let mut span = Span { state: StateId(slot.0), ..span };
-            let first_row = if count == 1 { spans.len() } else { chunk_row };
+            let mut span = Span { state: StateId(slot.0), adapter: sequence.adapter, ..span };
+            let first_row = if is_short(count) { short_row } else { chunk_row };
             if let Some(illustrations) = &sequence.illustrations {
                 illustrations.apply(&mut span, first_row, &mut reads);
             }
-            if count == 1 {
+            if is_short(count) {
                 spans.push(span);
+                short_row += count as usize;
             } else {
                 chunks.push(span);
                 chunk_row += count as usize;
@@ -294,14 +314,20 @@ impl Sequences {
                 }
             }
             if end >= sequence.tokens.len() {
-                let (row, choice) = (first_row + count as usize - 1, sampler.choice(end, end - sequence.prompt_length));
                 guided.extend(sequence.guide.clone().map(|guide| (outputs.len(), guide)));
-                outputs.push(Output { row, choice, slot: Some(slot), logprobs: sampler.logprobs, tentative: None });
-                purposes.push((slot, sampler.logprobs.map_or(Purpose::Token, |_| Purpose::TokenWithLogprobs)));
+                let certain = end - sequence.drafts.running;
+                for position in certain..=end {
+                    let (row, choice) = (first_row + position - start - 1, sampler.choice(position, position - prompt));
+                    let tentative = (certain < end).then(|| &sequence.tokens[certain..position]);
+                    outputs.push(Output { row, choice, slot: Some(slot), logprobs: sampler.logprobs, tentative });
+                    purposes.push((slot, sampler.logprobs.map_or(Purpose::Token, |_| Purpose::TokenWithLogprobs)));
+                }
             }
         }
         spans.append(&mut chunks);
-        let batch = Batch { spans, outputs, ..Batch::default() };
+        let drafting = Drafting { short_spans, sources: Vec::new() };
+        let adapted = self.adapter_slots > 0 && spans.iter().any(|span| span.adapter.is_some());
+        let batch = Batch { spans, outputs, drafting, adapted, ..Batch::default() };
         Plan {
             batch,
             rows: Vec::new(),

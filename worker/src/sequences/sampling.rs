@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use flotilla_kernels::{Choice, Filters, Penalties, noise};
-use flotilla_proto::internal::{MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
+use flotilla_proto::internal::{MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Pooling, Sampling};
 
 use super::check_tokens;
 use crate::error::{Result, require};
@@ -14,6 +14,7 @@ pub struct Sampler {
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
     pub penalties: Option<Penalties>,
+    pub pooling: Pooling,
     temperature: f32,
     filters: Filters,
     vocabulary_size: usize,
@@ -61,6 +62,7 @@ impl Sampler {
             logprobs,
             prompt_logprobs,
             penalties: Some(penalties).filter(|&penalties| penalties != NO_PENALTIES),
+            pooling: sampling.pooling(),
             temperature,
             filters: if temperature == 0.0 { Filters::NONE } else { Filters { min_p, top_k, top_p } },
             vocabulary_size,
@@ -71,6 +73,11 @@ impl Sampler {
             seed: sampling.seed,
             choice,
         })
+    }
+
+    /// The tokens that it chooses among, its temperature, and the key of its noise at `position`.
+    pub fn noise(&self, position: usize) -> (usize, f32, u64) {
+        (self.vocabulary_size, self.temperature, noise::key(self.seed, self.choice, position as u32))
     }
 
     /// How to choose the token at `position`, which follows `generated` generated ones.

@@ -112,8 +112,8 @@ async fn the_memory_cap_bounds_weights_and_kv_together() {
 
     let mut stream = loading_under(weights + 6 * page - 1).await;
     stream.answer().await;
-    assert_eq!(stream.answer().await, report::Kind::Joined(Joined { page_capacity: 5 }));
-    stream.send(command::Kind::Allocate(Allocate { pages: 6 }));
+    assert!(matches!(stream.answer().await, report::Kind::Joined(Joined { page_capacity: 5, .. })));
+    stream.send(command::Kind::Allocate(Allocate { pages: 6, ..Allocate::default() }));
     stream.expect_fault("--memory").await;
 }
 

@@ -8,4 +8,5 @@ mod layouts;
 mod protocol;
 mod recorder;
 mod replica;
+mod speculation;
 mod vision;

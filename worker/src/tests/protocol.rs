@@ -49,12 +49,12 @@ async fn a_bad_step_is_a_fault_and_the_next_epoch_works() {
     }
     for (command, words) in [
         (
-            command::Kind::Step(Step { number: 2, batches: vec![first_step()], graph_size: 0 }),
+            command::Kind::Step(Step { number: 2, batches: vec![first_step()], graph_size: 0, ..Step::default() }),
             "step 2 came where step 1",
         ),
-        (command::Kind::Step(Step { number: 1, batches: vec![first_step()], graph_size: 4 }), "cannot use a graph"),
-        (command::Kind::Step(Step { number: 1, batches: vec![], graph_size: 0 }), "0 batches"),
-        (command::Kind::Allocate(Allocate { pages: 1 }), "an epoch goes"),
+        (command::Kind::Step(Step { number: 1, batches: vec![first_step()], graph_size: 4, ..Step::default() }), "cannot use a graph"),
+        (command::Kind::Step(Step { number: 1, batches: vec![], graph_size: 0, ..Step::default() }), "0 batches"),
+        (command::Kind::Allocate(Allocate { pages: 1, ..Allocate::default() }), "an epoch goes"),
     ] {
         let stream = &mut Replica::form(&workers, 99, &load(folder.path()), 1).await.streams[0];
         stream.send(command);
@@ -141,7 +141,7 @@ async fn a_lost_rank_faults_its_peer_and_the_replica_forms_again_without_loading
 
     // Only one rank gets this step, and waits for the other until the next epoch interrupts it.
     let stuck = Replica::form(&workers, 2, &load, 1).await;
-    stuck.streams[0].send(command::Kind::Step(Step { number: 1, batches: vec![first_step()], graph_size: 0 }));
+    stuck.streams[0].send(command::Kind::Step(Step { number: 1, batches: vec![first_step()], graph_size: 0, ..Step::default() }));
     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     assert_eq!(Replica::form(&workers, 3, &load, 1).await.run(first_step()).await.slots, [0]);
 }

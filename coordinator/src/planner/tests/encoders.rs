@@ -100,6 +100,19 @@ fn the_first_stage_is_charged_for_its_part_of_the_tower() {
 }
 
 #[test]
+fn a_card_that_lacks_only_the_room_for_the_largest_picture_is_told_what_shrinks_it() {
+    let demand = |max_model_len| {
+        Demand::new(&illustrated(28, 32), &ModelOptions { max_model_len, ..ModelOptions::default() }).unwrap()
+    };
+    let on = |gibibytes, length| for_machine(&demand(length), None, &Devices::AnyOf(vec![gibibytes * GIB]));
+    let advice = "for the largest picture; a --max-model-len below 21399 shrinks that";
+    assert!(on(22, None).unwrap_err().to_string().ends_with(advice));
+    assert!(settled(0, &[(1, 22)]).plan().shortfalls["m"].message.ends_with(advice));
+    assert!(on(22, Some(4096)).is_ok());
+    assert!(!on(16, None).unwrap_err().to_string().contains("picture"));
+}
+
+#[test]
 fn a_hybrid_model_is_charged_for_states_and_for_kv_only_where_it_has_any() {
     let model = Architecture::from_config_json(
         r#"{"model_type": "qwen3_5_text", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 12288,
@@ -112,8 +125,8 @@ fn a_hybrid_model_is_charged_for_states_and_for_kv_only_where_it_has_any() {
         let layout = Layout { split: flotilla_cluster::Split::tensor(1), stages: std::iter::once(0..32).collect() };
         demand.usage(&layout, 0, &Worker::new(String::new(), Hardware::Cuda, gibibytes * GIB)).unwrap().kv_tokens
     };
-    // Nine tenths of 10 GiB more, at 32 KiB a token, with a state of 50.25 MiB for each 1,024 until there are enough.
-    assert!((tokens(40) - tokens(30)).abs_diff(9 * 1024 * 1024 * 4 / (4 * 32 + 201)) < 1024);
+    // Nine tenths of 10 GiB more, at 32 KiB a token, with a state of 55.6 MiB for each 1,024 until there are enough.
+    assert!((tokens(40) - tokens(30)).abs_diff(9 * 1024 * 1024 * 10 / (320 + 556)) < 1024);
     assert!((tokens(90) - tokens(80)).abs_diff(9 * GIB / (32 << 10)) <= 1);
 }
 

@@ -1,3 +1,4 @@
+mod adapters;
 mod cases;
 mod encoders;
 mod experts;

@@ -136,6 +136,21 @@ fn when_the_sequence_that_was_asked_leaves_another_is() {
 }
 
 #[test]
+fn pictures_that_outweigh_a_step_get_more_time_until_the_decoder_has_run_after_them() {
+    let mut world = World::new(config(2, 64, 20));
+    world.submit(illustrated(0, [picture(1, 10..55), picture(2, 60..99)]));
+    world.send();
+    assert_eq!(world.scheduler.deadlines_allowed(), 1);
+    while world.carry() {}
+    world.send();
+    let allowed = [(); 3].map(|()| {
+        assert!(world.receive());
+        world.scheduler.deadlines_allowed()
+    });
+    assert_eq!((world.encodes(), allowed), (2, [5, 5, 1]));
+}
+
+#[test]
 fn a_fault_in_the_tower_is_blamed_on_the_pictures_owner() {
     let mut world = World::new(config(1, 64, 512));
     let owner = world.submit(illustrated(0, [picture(1, 10..30)]));

@@ -30,6 +30,7 @@ pub fn config(stages: usize, pages: u32, max_step_tokens: usize) -> Config {
         max_step_tokens,
         graph_sizes: vec![1, 2, 4, 8],
         saved_states: None,
+        drafts: None,
         cross_pages: 0,
         library,
     }

@@ -22,7 +22,7 @@ fn an_embedding_and_a_feed_forward_block_equal_the_definition() {
         let mut cpu = backend();
         let mut linear = |seed, rows, columns| {
             let weight = matrix(&mut cpu, seed, rows, columns);
-            Linear::<CpuBackend> { weight, bias: Some(random(seed + 10, rows)), scale: 0.7 }
+            Linear::<CpuBackend> { weight, bias: Some(random(seed + 10, rows)), scale: 0.7, adapters: None }
         };
         let (table, gate_up, down) =
             (linear(1, 20, hidden_size), linear(2, 2 * inner, hidden_size), linear(3, hidden_size, inner));

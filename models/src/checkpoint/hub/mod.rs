@@ -1,5 +1,6 @@
 //! Fetches one commit of a model from the Hugging Face Hub into the standard cache.
 
+mod adapter;
 mod cache;
 mod download;
 mod gguf;
@@ -13,6 +14,7 @@ mod tests;
 
 use std::path::PathBuf;
 
+pub(super) use adapter::fetch_adapter;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::{MultiProgress, ProgressDrawTarget};
 pub use progress::Progress;
@@ -148,11 +150,13 @@ impl Fetch<'_> {
     /// A model that we cannot run is refused here, before its weights are downloaded.
     async fn safetensors(&self, files: Files) -> Result<()> {
         self.get_all([CONFIG].into_iter().chain(quantisation::FILES)).await?;
-        self.checkpoint.architecture()?;
-        if files != Files::Config {
+        if !files.are_a_drafts() {
+            self.checkpoint.architecture()?;
+        }
+        if matches!(files, Files::Metadata | Files::WithWeights) {
             self.metadata().await?;
         }
-        if files == Files::WithWeights {
+        if files.has_weights() {
             self.weights().await?;
         }
         Ok(())

@@ -25,6 +25,7 @@ impl Bias {
     }
 }
 
+#[derive(Clone)]
 pub struct Decoder {
     pub layers: usize,
     pub hidden_size: usize,
@@ -172,6 +173,8 @@ impl Decoder {
                 is_missing: false,
             },
             vision: None,
+            draft: None,
+            predictor: None,
             aliases: &[],
             quantisation: None,
             unused: caches.into_iter().chain(self.tied.then_some("lm_head.weight")).map(Unused::Ending).collect(),

@@ -9,6 +9,7 @@ mod grid;
 mod grouped;
 mod latent;
 mod multipliers;
+mod predictor;
 pub(super) mod tower;
 
 pub(super) use attention::{interleave_rope, layer_reaches, layers_of_kind, pairs_to_halves, sliding_window};
@@ -20,3 +21,4 @@ pub(super) use grid::{Grid, GridDefaults};
 pub(super) use grouped::{GroupedDefaults, GroupedExperts};
 pub(super) use latent::{Latent, LatentDefaults};
 pub(super) use multipliers::{Multipliers, multiplier};
+pub(super) use predictor::PredictorNames;

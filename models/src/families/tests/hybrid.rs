@@ -75,7 +75,7 @@ fn only_attention_has_pages_and_only_delta_nets_have_states() {
         let shard = Shard { layers, rank: StageLayout::new(tp, 1, false).unwrap().rank(0).unwrap() };
         (model.kv_bytes_per_token(&shard, Dtype::Bf16), model.state_bytes(&shard))
     };
-    let (token, state) = (2 * 4 * 256 * 2, 4 * (32 * 128 * 128 + 3 * 8192));
+    let (token, state) = (2 * 4 * 256 * 2, 4 * 32 * (128 * 128 + 2084) + 2 * 4 * 8192);
     assert_eq!(bytes(0..32, 1), (8 * token, 24 * state));
     assert_eq!([bytes(0..3, 2), bytes(3..4, 2)], [(0, 3 * state / 2), (token / 2, 0)]);
 }

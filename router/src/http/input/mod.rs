@@ -83,7 +83,12 @@ pub fn tokenize(fields: &mut Fields) -> ApiResult<TokenizeRequest> {
 }
 
 pub fn model(fields: &mut Fields) -> ApiResult<Option<String>> {
-    Ok(fields.optional::<String>("model")?.filter(|name| !name.is_empty()))
+    let model = fields.optional::<String>("model")?.filter(|name| !name.is_empty());
+    // SGLang's field, which holds an adapter's name.
+    match fields.peek("lora_path").is_none_or(unsupported::is_off) {
+        true => fields.optional::<Value>("lora_path").map(|_| model),
+        false => fields.optional("lora_path"),
+    }
 }
 
 pub fn presentation(fields: &mut Fields, endpoint: Endpoint) -> ApiResult<Presentation> {

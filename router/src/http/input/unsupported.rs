@@ -18,7 +18,6 @@ const SWITCHES: &[&str] = &[
     "kv_transfer_params",
     "logits_processors",
     "logprob_token_ids",
-    "lora_path",
     "prediction",
     "return_hidden_states",
     "stop_regex",

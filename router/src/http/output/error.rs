@@ -21,6 +21,7 @@ fn status(kind: ErrorKind) -> StatusCode {
         ErrorKind::UnknownModel | ErrorKind::UnknownRoute => StatusCode::NOT_FOUND,
         ErrorKind::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
         ErrorKind::Stalled => StatusCode::REQUEST_TIMEOUT,
+        ErrorKind::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
         ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         ErrorKind::Overloaded => StatusCode::TOO_MANY_REQUESTS,
         ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
@@ -31,7 +32,7 @@ fn status(kind: ErrorKind) -> StatusCode {
 pub fn body(ApiError { kind, message, param }: &ApiError) -> Value {
     let family = match kind {
         ErrorKind::Overloaded => "rate_limit_error",
-        ErrorKind::Internal | ErrorKind::Unavailable => "server_error",
+        ErrorKind::Internal | ErrorKind::Unavailable | ErrorKind::DeadlineExceeded => "server_error",
         _ => "invalid_request_error",
     };
     json!({"error": {"message": message, "type": family, "param": param, "code": kind.code()}})
