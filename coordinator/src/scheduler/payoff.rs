@@ -63,7 +63,7 @@ impl Payoff {
         // A hiccup says nothing about a length.
         *cost = match *steps {
             0 => time,
-            ..TRIAL_STEPS => cost.min(time),
+            1..TRIAL_STEPS => cost.min(time),
             _ => *cost * COST_MEMORY + time.min(1.5 * *cost) * (1.0 - COST_MEMORY),
         };
         *steps = steps.saturating_add(1);

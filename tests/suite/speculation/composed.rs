@@ -24,18 +24,18 @@ async fn check(drafter: &'static str) {
     let flags = format!("{FIXED} --pp 2");
     let (plain, server) = tokio::join!(Server::of("qwen3_5", ""), pair.serve(&flags));
     let items = json!({"enum": ["a ferry at the north pier", "a ferry at the south pier"]});
-    let schema = json!({"type": "array", "minItems": 16, "maxItems": 16, "items": items});
+    let schema = json!({"type": "array", "minItems": 30, "maxItems": 30, "items": items});
     let request = Reference::of("qwen3_5").case("two_images").chat(json!({
         "response_format": {"type": "json_schema", "json_schema": {"name": "sights", "schema": schema}},
         "chat_template_kwargs": {"enable_thinking": false},
         "ignore_eos": false,
-        "max_tokens": 1000,
+        "max_tokens": 2000,
         "temperature": 0.8,
         "seed": 3,
         "stream_options": {"include_usage": true},
     }));
     let expected = Choice::all_in(&plain.stream(request.clone()).await.rest().await).remove(0);
-    assert_eq!(serde_json::from_str::<Vec<Value>>(&expected.text).unwrap().len(), 16, "{}", expected.text);
+    assert_eq!(serde_json::from_str::<Vec<Value>>(&expected.text).unwrap().len(), 30, "{}", expected.text);
 
     let mut events = server.stream(request).await;
     let mut chunks = vec![events.next().await.unwrap(), events.next().await.unwrap(), events.next().await.unwrap()];

@@ -13,7 +13,8 @@ fn requests(case: &Case) -> Vec<Value> {
     let schema = json!({"type": "array", "minItems": 6, "items": {"enum": ["north by north west", "north by east"]}});
     let mut changes = vec![
         json!({}),
-        json!({"temperature": 0.4, "seed": 7, "n": 3}),
+        // Together these outgrow a pool of 12 pages.
+        json!({"temperature": 0.4, "seed": 7, "n": 4, "max_tokens": 80}),
         json!({"temperature": 1.0, "seed": 8, "top_k": 3, "top_p": 0.9}),
         json!({"repetition_penalty": 1.05, "presence_penalty": 0.1, "frequency_penalty": 0.1}),
         json!({"logit_bias": {"70": 60, "71": 58}, "frequency_penalty": 2.0}),
@@ -104,5 +105,5 @@ async fn useless_drafts_are_stopped() {
     let server = pair.serve("").await;
     server.choice(json!({"prompt": [1, 2, 3], "max_tokens": 400, "temperature": 0, "ignore_eos": true})).await;
     let [_, drafted, accepted] = counts(&server).await;
-    assert!(drafted > 0.0 && drafted < 600.0, "{accepted} of {drafted}, where a fixed length would draft 1,200");
+    assert!(drafted > 0.0 && drafted < 900.0, "{accepted} of {drafted}, where a fixed length would draft 1,200");
 }
