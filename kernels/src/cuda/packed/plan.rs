@@ -78,19 +78,16 @@ impl Card {
             return plan(sharers(multiprocessors, 3), 216, 216, Handover::Sums);
         }
         // Half of each multiprocessor is left for the next kernel to start in, unless unpacking a long row needs it.
-        let (most, long) = if tile_tokens == 8 { (8, 16) } else { (4, 8) };
+        // Clusters of eight would then no longer all fit at once.
         let few_bits = layout.kind.0.is_some_and(|codes| codes.bits() < 8);
+        let (most, most_when_crowded) = if tile_tokens <= 16 { (8, 6) } else { (4, 4) };
         let mut split = 1 << sharers(multiprocessors, most).ilog2();
-        if few_bits && layout.blocks > long * split {
-            split = 1 << sharers(2 * multiprocessors, most).ilog2();
+        if (few_bits || tile_tokens <= 16) && layout.blocks > 8 * split {
+            split = split.max(sharers(2 * multiprocessors, most_when_crowded) & !1);
         }
         let ring_kib = if few_bits || tile_tokens == 8 { 72 } else { 108 };
-        plan(
-            split,
-            ring_kib,
-            36,
-            if tasks > multiprocessors && !few_bits { Handover::Sums } else { Handover::LastCopy },
-        )
+        let late = tasks > multiprocessors && !few_bits && tile_tokens > 8;
+        plan(split, ring_kib, 36, if late { Handover::Sums } else { Handover::LastCopy })
     }
 }
 
