@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from gpu import SETTINGS
 from serving import bench, serve
 

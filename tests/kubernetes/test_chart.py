@@ -141,7 +141,11 @@ def test_options_for_pictures_and_states_become_flags() -> None:
 def test_adapters_become_flags() -> None:
     model = {"source": "org/a", "lora": {"sql": "org/sql@v2", "chat": "org/chat", "gone": None}, "maxLoraRank": 64}
     words = pod(render("--set-json", f"models={json.dumps([model])}"), "coordinator")["metadata"]["annotations"]
-    assert words["flotilla/models"].split()[2:5] == ["--lora=chat=org/chat", "--lora=sql=org/sql@v2", "--max-lora-rank=64"]
+    assert words["flotilla/models"].split()[2:5] == [
+        "--lora=chat=org/chat",
+        "--lora=sql=org/sql@v2",
+        "--max-lora-rank=64",
+    ]
 
 
 def test_a_name_stays_text() -> None:

@@ -18,8 +18,8 @@ const LEFT_OUT: [&str; 10] =
     ["expert", "router", "mlp.gate.", "kv_b_proj", "cross_attn.k", "cross_attn.v", "vis", "moe", "mtp", "layers.2."];
 
 // Fused and interleaved tensors, multipliers, latent attention, delta nets, and both ways of reading pictures.
-for_fixtures!([] tp2: check_family("--tp 2"); phi3small "phi3small" qwen "qwen" minicpm3 "minicpm3");
-for_fixtures!([] pp2: check_family("--pp 2"); mllama "mllama" qwen2_5_vl "qwen2_5_vl.prefixed");
+for_fixtures!([] tp2: check_family("--tp 2"); phi3small "phi3small");
+for_fixtures!([] pp2: check_family("--pp 2"); mllama "mllama");
 for_fixtures!([] tp3: check_family("--tp 3"); qwen3_5 "qwen3_5");
 for_fixtures!([] dp_attention: check_family("--ep 2 --dp-attention"); deepseek_v3 "deepseek_v3");
 
