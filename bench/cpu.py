@@ -36,7 +36,8 @@ def read_bandwidth(threads: int) -> float:
 def llama_bench(file: Path, threads: int) -> tuple[float, float]:
     """Tokens a second of prefill, and of decoding."""
     flags = f"-p {PROMPT} -n {OUTPUT} -r {RUNS} -t {threads} -o json".split()
-    prefill, decode = json.loads(subprocess.check_output(["llama-bench", "-m", file, *flags], stderr=subprocess.DEVNULL))
+    report = subprocess.check_output(["llama-bench", "-m", file, *flags], stderr=subprocess.DEVNULL)
+    prefill, decode = json.loads(report)
     return prefill["avg_ts"], decode["avg_ts"]
 
 

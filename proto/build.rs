@@ -13,6 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("public_descriptors.bin"), public.encode_to_vec())?;
     tonic_prost_build::configure().compile_fds(public)?;
     tonic_prost_build::configure()
+        .boxed(".flotilla.internal.Command.kind.load")
         .bytes(".flotilla.internal.Content.data")
         .bytes(".flotilla.internal.SupplyRequest.data")
         .compile_fds(protox::compile(INTERNAL, ["."])?)?;

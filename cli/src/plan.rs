@@ -70,7 +70,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let workers = workers(&args.workers, args.device)?;
     let checkpoint = Checkpoint::fetch(args.model.source(), args.model.revision(), Files::Config).await?;
     let mut spec = args.model.spec(&checkpoint);
-    let architecture = flotilla_coordinator::drafter::with_draft(checkpoint.architecture()?, &mut spec.options, false).await?;
+    let architecture =
+        flotilla_coordinator::drafter::with_draft(checkpoint.architecture()?, &mut spec.options, false).await?;
     let demand = Arc::new(Demand::new(&architecture, &spec.options)?);
     let (least_replicas, most_replicas) = (spec.options.dp.unwrap_or(1), spec.options.dp);
     let model = Model { least_replicas, most_replicas, ..Model::new(spec.name.clone(), demand.clone()) };

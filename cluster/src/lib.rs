@@ -15,11 +15,9 @@ mod view;
 pub use backoff::Backoff;
 pub use handle::{Batch, Cluster, Leadership, Registration};
 pub use records::{
-    AdapterSpec,
-    Drafter, Speculation,
-    Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Dtype, Encoder, EncoderRecord, Epoch, ExpertLayout,
-    ExpertPlacement, Failure, FailureKind, LayerExperts, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus,
-    ProvenPlacement, Quantization, Record, ReplicaRecord, ReplicaState, Restart, SetAside, Split, TowerPlacing,
-    WorkerRecord,
+    AdapterSpec, Assignment, CoordinatorRecord, Cordon, DEFAULT_POOL, Drafter, Dtype, Encoder, EncoderRecord, Epoch,
+    ExpertLayout, ExpertPlacement, Failure, FailureKind, Fp8Cache, LayerExperts, LoadFormat, ModelOptions, ModelSpec,
+    ModelState, ModelStatus, ProvenPlacement, Quantization, Record, ReplicaRecord, ReplicaState, Restart, SetAside,
+    Speculation, Split, TowerPlacing, WorkerRecord,
 };
 pub use view::{Link, View, ViewReceiver};

@@ -35,7 +35,7 @@ models: []
 #    encoders: 0             # separate workers for each replica's vision tower
 #    minPixels: auto
 #    maxPixels: auto
-#    quantization: none
+#    kvCacheDtype: auto
 #    speculative: mtp        # or ngram, or an EAGLE draft
 #    speculativeRevision: main
 #    numSpeculativeTokens: 3

@@ -11,18 +11,17 @@ mod sharding;
 mod vision;
 
 pub use architecture::{
-    Draft, Wiring,
-    Architecture, Attention, DeltaNet, Dense, Dtype, ExpertGroups, ExpertParameters, Experts, FeedForward, Gate, Head,
-    LatentAttention, Layer, Mixer, Norm, NormKind, NormSpan, Parameter, Projection, QkNorms, QueryCompression, Reach,
-    Routing, RowRun, Scoring, Sharpening, SparseBlocks, Tensor,
+    Architecture, Attention, DeltaNet, Dense, Draft, Dtype, ExpertGroups, ExpertParameters, Experts, FeedForward, Gate,
+    Head, LatentAttention, Layer, Mixer, Norm, NormKind, NormSpan, Parameter, Projection, QkNorms, QueryCompression,
+    Reach, Routing, RowRun, Scoring, Sharpening, SparseBlocks, Tensor, Wiring,
 };
 pub use checkpoint::{
-    Adapter, AdapterTargets, UpdateSlice,
-    AddedToken, Checkpoint, Filter, Processor, Treatment, Files, GgufBlock, GgufTensor, GgufType, Pooler, Pooling, Progress, SamplingDefaults, TiktokenDialect, TokenizerConfig, TokenizerFile,
-    TokenizerFormat,
+    Adapter, AdapterTargets, AddedToken, Checkpoint, Files, Filter, GgufBlock, GgufTensor, GgufType, Pooler, Pooling,
+    Processor, Progress, SamplingDefaults, TiktokenDialect, TokenizerConfig, TokenizerFile, TokenizerFormat, Treatment,
+    UpdateSlice,
 };
 pub use error::{Error, Result};
-pub use quantisation::{Packing, Quantisation, Rounding, Scheme};
+pub use quantisation::{CacheType, Packing, Quantisation, Rounding, Scheme};
 pub use rope::Rope;
 pub use sharding::{DeltaHeads, HeadRanges, Shard, StageLayout, StageRank, TensorRank, Weigher};
 pub use vision::{

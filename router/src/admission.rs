@@ -175,7 +175,8 @@ fn prepare(service: &Service, account: &Account, mut request: Request, may_wait:
 impl Draft {
     fn finish(self, planned: &[Arc<Planned>], service: &Service) -> ApiResult<Box<Prepared>> {
         let Self { identity, request, target, adapter, pool } = self;
-        let request = ValidRequest::new(request, planned, target.model, target.context, &service.limits)?.with_adapter(adapter);
+        let request =
+            ValidRequest::new(request, planned, target.model, target.context, &service.limits)?.with_adapter(adapter);
         Ok(Box::new(Prepared { identity, request, pool }))
     }
 }

@@ -50,6 +50,12 @@ for_fixtures!([#[ignore = "needs a GPU"]] quantised_pp2: check_quantised(2, "--p
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_ep2: check_quantised(2, "--ep 2"); fp8_block "fp8_block" nvfp4 "nvfp4");
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_float16: check_quantised(1, "--dtype float16"); awq "awq" gptq "gptq" fp8_block "fp8_block");
 
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn fp8_cache() {
+    crate::quantisation::cache::check_scales(&flags(1, "")).await;
+}
+
 for_each_draft!(#[ignore = "needs a GPU"] drafts_one_worker: check_draft(1, ""));
 for_each_draft!(#[ignore = "needs a GPU"] drafts_tp2: check_draft(2, "--tp 2"));
 for_each_draft!(#[ignore = "needs a GPU"] drafts_pp2: check_draft(2, "--pp 2"));
@@ -123,14 +129,13 @@ async fn check_chunked_and_cached(fixture: &str) {
 /// Twice the median error of `transformers` in bfloat16, 85% of the greedy choices and, without experts, three times
 /// its maximum at the 99th percentile. Rounding makes a router choose another expert now and then.
 async fn check_bf16_rule(server: &Api, reference: &Reference, how: &str) -> Vec<Choice> {
-    let choices =
-        join_all(reference.cases.iter().map(|case| {
-            server.choice(match case.media {
-                Some(_) => case.chat(json!({"forced_token_ids": case.greedy_ids(), "top_logprobs": 20})),
-                None => case.completion(json!({"forced_token_ids": case.greedy_ids(), "logprobs": 20})),
-            })
-        }))
-        .await;
+    let choices = join_all(reference.cases.iter().map(|case| {
+        server.choice(match case.media {
+            Some(_) => case.chat(json!({"forced_token_ids": case.greedy_ids(), "top_logprobs": 20})),
+            None => case.completion(json!({"forced_token_ids": case.greedy_ids(), "logprobs": 20})),
+        })
+    }))
+    .await;
 
     let (mut errors, mut agreed, mut steps) = (Vec::new(), 0, 0);
     for (case, choice) in reference.cases.iter().zip(&choices) {

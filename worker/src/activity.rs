@@ -52,7 +52,14 @@ fn without_experts(load: &Load) -> Load {
 
 impl Activity {
     pub fn new(device: Device, downloads: Downloads) -> Self {
-        Self { interrupt: Interrupt::default(), downloads, stash: Stash::default(), tower_times: Histogram::new(STEP_TIMES), device, state: Mutex::default() }
+        Self {
+            interrupt: Interrupt::default(),
+            downloads,
+            stash: Stash::default(),
+            tower_times: Histogram::new(STEP_TIMES),
+            device,
+            state: Mutex::default(),
+        }
     }
 
     pub fn enter(&self, phase: Phase) {

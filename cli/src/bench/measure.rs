@@ -122,7 +122,13 @@ mod tests {
     fn workload() -> Workload {
         let requests = vec![Lengths { prompt: 20, output: 3 }, Lengths { prompt: 20, output: 5 }];
         let extra_body = [("top_k".to_owned(), json!(50))].into_iter().collect();
-        Workload { name: "test".to_owned(), temperature: 1.0, requests, extra_body, spread: vec!["a".into(), "b".into()] }
+        Workload {
+            name: "test".to_owned(),
+            temperature: 1.0,
+            requests,
+            extra_body,
+            spread: vec!["a".into(), "b".into()],
+        }
     }
 
     fn answer(request: &Value, most_tokens: usize) -> Vec<Value> {

@@ -4,6 +4,7 @@ mod adapters;
 mod device;
 mod etcd;
 mod etcd_access;
+mod kv_cache;
 mod limits;
 mod listen;
 mod media;

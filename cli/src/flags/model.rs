@@ -6,6 +6,7 @@ use flotilla_models::Checkpoint;
 use flotilla_router::{ReasoningParser, ToolCallParser};
 
 use super::adapters::AdapterFlags;
+use super::kv_cache::KvCacheFlags;
 use super::speculation::SpeculationFlags;
 use super::values::{Budget, Pin, budget, count, fraction, pin};
 
@@ -53,6 +54,9 @@ pub struct OptionFlags {
     /// Round a plain checkpoint's weights as they load. A quantised checkpoint needs no flag [default: none]
     #[arg(long, short, env = "FLOTILLA_QUANTIZATION", value_name = "fp8|int4|none", value_parser = quantization)]
     quantization: Option<OrNone<Quantization>>,
+
+    #[command(flatten)]
+    kv_cache: KvCacheFlags,
 
     /// Workers that share each layer
     #[arg(long, env = "FLOTILLA_TP", value_name = "N", value_parser = pin::<MOST_RANKS>)]
@@ -242,6 +246,7 @@ impl OptionFlags {
             max_lora_rank: self.adapters.max_lora_rank(&old),
             dtype: self.dtype.unwrap_or(old.dtype),
             quantization: self.quantization.unwrap_or(old.quantization),
+            fp8_cache: self.kv_cache.applied_to(old.fp8_cache),
             load_format: self.load_format.unwrap_or(old.load_format),
             tp,
             pp: self.pp.unwrap_or(old.pp),

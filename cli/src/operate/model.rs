@@ -93,7 +93,8 @@ async fn add(args: Add) -> anyhow::Result<()> {
 
 async fn update(args: Update) -> anyhow::Result<()> {
     let cluster = args.target.etcd.connect()?;
-    let spec = save(&cluster, async |view| Ok(catalog::check(args.applied_to(find(view, &args.target.name)?)?).await?.0));
+    let spec =
+        save(&cluster, async |view| Ok(catalog::check(args.applied_to(find(view, &args.target.name)?)?).await?.0));
     args.wait.report("Updated", &cluster, &spec.await?).await
 }
 
@@ -111,7 +112,10 @@ async fn remove(target: Target) -> anyhow::Result<()> {
 }
 
 /// Starts over if someone else changes the model meanwhile.
-pub(super) async fn save(cluster: &Cluster, make: impl AsyncFn(&View) -> anyhow::Result<ModelSpec>) -> anyhow::Result<ModelSpec> {
+pub(super) async fn save(
+    cluster: &Cluster,
+    make: impl AsyncFn(&View) -> anyhow::Result<ModelSpec>,
+) -> anyhow::Result<ModelSpec> {
     loop {
         let view = cluster.snapshot().await?;
         match catalog::save(cluster, &view, make(&view).await?).await {

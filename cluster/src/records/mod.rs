@@ -4,9 +4,9 @@ mod adapters;
 mod experts;
 mod members;
 mod models;
-mod speculation;
 mod orders;
 mod replicas;
+mod speculation;
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -14,11 +14,12 @@ pub use adapters::AdapterSpec;
 pub use experts::{ExpertLayout, ExpertPlacement, LayerExperts, ProvenPlacement, Split};
 pub use members::{CoordinatorRecord, SetAside, WorkerRecord};
 pub use models::{
-    DEFAULT_POOL, Dtype, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus, Quantization, TowerPlacing,
+    DEFAULT_POOL, Dtype, Fp8Cache, LoadFormat, ModelOptions, ModelSpec, ModelState, ModelStatus, Quantization,
+    TowerPlacing,
 };
-pub use speculation::{Drafter, Speculation};
 pub use orders::{Cordon, Restart};
 pub use replicas::{Assignment, Encoder, EncoderRecord, Epoch, Failure, FailureKind, ReplicaRecord, ReplicaState};
+pub use speculation::{Drafter, Speculation};
 
 /// A value kept at `/flotilla/<cluster>/v1/<KIND>/<name>`.
 pub trait Record: Serialize + DeserializeOwned + Sync {

@@ -128,6 +128,8 @@ pub struct ModelOptions {
     /// Rounds a plain checkpoint's weights as they load.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantization: Option<Quantization>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fp8_cache: Option<Fp8Cache>,
     /// Bounds on a picture's area after resizing, in place of the checkpoint's. Only routers read them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_pixels: Option<u32>,
@@ -167,6 +169,7 @@ impl Default for ModelOptions {
             tower: TowerPlacing::Split,
             encoders: 0,
             quantization: None,
+            fp8_cache: None,
             min_pixels: None,
             max_pixels: None,
             speculation: Speculation::default(),
@@ -194,6 +197,14 @@ impl Quantization {
             Self::Int4 => "int4",
         }
     }
+}
+
+/// Keys and values are kept in FP8.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fp8Cache {
+    /// By tensor rank and layer, in place of the checkpoint's.
+    pub scales: Vec<Vec<f32>>,
 }
 
 /// How the ranks of a tensor group hold a vision tower.

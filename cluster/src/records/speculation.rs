@@ -29,5 +29,8 @@ pub enum Drafter {
     /// The checkpoint's own head for multi-token prediction.
     Mtp,
     /// An EAGLE or EAGLE-3 checkpoint, named as a model is.
-    Checkpoint { source: String, commit: Option<String> },
+    Checkpoint {
+        source: String,
+        commit: Option<String>,
+    },
 }

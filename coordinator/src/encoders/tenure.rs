@@ -104,7 +104,10 @@ impl Tenure<'_> {
         let _ends_its_calls = ended.clone().drop_guard();
         let line = Line { epoch: wire_epoch, client, calls: 0, ended, stuck: stuck.clone() };
 
-        let load = Command { epoch: Some(wire_epoch), kind: Some(command::Kind::Load(encoder_load(self.assignment))) };
+        let load = Command {
+            epoch: Some(wire_epoch),
+            kind: Some(command::Kind::Load(Box::new(encoder_load(self.assignment)))),
+        };
         let call = async move { control.control(stream::iter([load]).chain(stream::pending())).await };
         let mut reports = stream::once(call).map_ok(tonic::Response::into_inner).try_flatten().boxed();
         let (mut ticks, mut latest) = (ticks::start(), Heartbeat::default());

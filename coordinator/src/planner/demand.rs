@@ -69,6 +69,10 @@ impl Demand {
         let model = rounded.as_ref().unwrap_or(model);
         let max_model_len = max_model_len(model, options)?;
         check_encoders(model, options)?;
+        if let Some(cache) = &options.fp8_cache {
+            let narrowed = model.clone().with_fp8_cache(&cache.scales, flotilla_models::TensorRank::ALONE);
+            narrowed.map_err(|error| LayoutError(error.to_string()))?;
+        }
         let layers = model.layers.len();
         let split = splits::pinned(model, options)?;
         if let Some(pp) = options.pp.filter(|&pp| !(1..=layers).contains(&(pp as usize))) {
@@ -206,7 +210,11 @@ impl Demand {
                 let heads = if matches!(drafter, None | Some(Drafter::Ngram)) { 1 } else { 2 };
                 let rows = internal::sampled_rows(self.options.max_num_seqs as usize, drafts);
                 let logits = (4 * heads * rows * self.vocabulary) as u64;
-                (2 * width.gpu_kv, DRIVER_BYTES + 2 * tokens * width.activations_per_token + logits + self.rope_bytes)
+                let value_bytes = if self.options.fp8_cache.is_some() { 1 } else { 2 };
+                (
+                    value_bytes * width.gpu_kv,
+                    DRIVER_BYTES + 2 * tokens * width.activations_per_token + logits + self.rope_bytes,
+                )
             }
         };
         let utilization = self.options.gpu_memory_utilization.into();

@@ -300,7 +300,9 @@ impl Costs<'_> {
             (true, false) => embedding,
             (false, false) => 0,
         };
-        tables + u64::from(is_last) * draft[usize::from(is_first)] + if is_first { tower + self.working_bytes } else { 0 }
+        tables
+            + u64::from(is_last) * draft[usize::from(is_first)]
+            + if is_first { tower + self.working_bytes } else { 0 }
     }
 
     /// The weights of these layers, with spare slots if they have experts, and their pools for this many tokens.

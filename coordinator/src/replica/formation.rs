@@ -57,7 +57,7 @@ pub async fn form(
     let deadline = step_deadline.saturating_mul(JOIN_STEPS).clamp(SHORTEST_DEADLINE, JOIN_DEADLINE);
 
     for rank in links.ranks() {
-        links.send(rank, command::Kind::Load(load(assignment, rank, &placement)));
+        links.send(rank, command::Kind::Load(Box::new(load(assignment, rank, &placement))));
     }
     let round = Round { task: "load its weights", deadline };
     let tickets: Vec<Loaded> = gather(links, round, |report| match report {
@@ -169,6 +169,10 @@ fn load(assignment: &Assignment, Rank(index): Rank, placement: &[LayerExperts]) 
         commit: spec.commit.clone().unwrap_or_default(),
         dtype: spec.options.dtype.as_str().to_owned(),
         quantization: spec.options.quantization.map_or("", |to| to.as_str()).to_owned(),
+        fp8_cache: spec.options.fp8_cache.is_some(),
+        cache_scales: (spec.options.fp8_cache.iter().flat_map(|cache| cache.scales.clone()))
+            .map(|scales| flotilla_proto::internal::LayerScales { scales })
+            .collect(),
         dummy_weights: spec.options.load_format == LoadFormat::Dummy,
         placement: Some(Placement {
             stage: stage as u32,

@@ -184,7 +184,13 @@ impl Scheduler {
         self.in_flight.push_back(runs);
         let batches = vec![mem::take(&mut self.batch)];
         self.save_states(&chunks[decodes..]);
-        Some(Step { number: self.totals.steps, batches, graph_size, drafts: self.totals.draft_length as u32, ..Step::default() })
+        Some(Step {
+            number: self.totals.steps,
+            batches,
+            graph_size,
+            drafts: self.totals.draft_length as u32,
+            ..Step::default()
+        })
     }
 
     /// This group's part of a step in which it runs nothing.

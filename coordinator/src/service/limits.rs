@@ -1,6 +1,8 @@
 //! Checks a request again, so that a faulty router cannot take a replica down.
 
-use flotilla_proto::internal::{AdapterRoom, GenerateRequest, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
+use flotilla_proto::internal::{
+    AdapterRoom, GenerateRequest, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling,
+};
 use tonic::Status;
 
 use crate::media::MediaRules;

@@ -30,6 +30,7 @@ pub struct Attention {
     pub clip: Option<f32>,
     pub uses_rope: bool,
     pub sharpening: Option<Sharpening>,
+    pub cache: crate::CacheType,
 }
 
 /// RMS norms without biases.

@@ -79,8 +79,10 @@ fn check_fit(config: &Fields<'_>, decoder: &Decoder, target: &Architecture, most
         let cure = format!("such a draft has at most {most_layers}; name an EAGLE or EAGLE-3 draft, not a whole model");
         return Err(config.refuse("num_hidden_layers", cure));
     }
-    let sizes =
-        [("hidden_size", decoder.hidden_size, target.hidden_size), ("vocab_size", decoder.vocabulary, target.vocabulary)];
+    let sizes = [
+        ("hidden_size", decoder.hidden_size, target.hidden_size),
+        ("vocab_size", decoder.vocabulary, target.vocabulary),
+    ];
     match sizes.into_iter().find(|(_, own, wanted)| own != wanted) {
         Some((key, _, wanted)) => {
             Err(config.refuse(key, format!("the model has {wanted}; name a draft that was made for this model")))

@@ -1,5 +1,6 @@
 //! Which of a model's matrices are quantised, and how far.
 
+mod cache;
 mod modules;
 mod schemes;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod tests;
 use std::collections::HashMap;
 use std::fmt;
 
+pub use cache::CacheType;
 pub(crate) use schemes::{FILES, read};
 
 use crate::{Architecture, Error, Experts, Parameter, Result};

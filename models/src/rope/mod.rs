@@ -14,7 +14,6 @@ pub(crate) use config::turned_size;
 
 pub(crate) use axes::Sections;
 
-
 /// Above this, float32 cannot tell neighbouring positions apart.
 pub(crate) const MAX_POSITIONS: usize = 1 << 24;
 

@@ -71,8 +71,9 @@ impl Catalog {
             return Err(ErrorKind::Unavailable.because(why));
         }
         let served = || {
- let names = self.entries.iter().flat_map(|entry| [entry.name()].into_iter().chain(entry.adapter_names()));
- names.collect::<Vec<_>>().join(", ") };
+            let names = self.entries.iter().flat_map(|entry| [entry.name()].into_iter().chain(entry.adapter_names()));
+            names.collect::<Vec<_>>().join(", ")
+        };
         match (name, &self.entries[..]) {
             (None, []) => Err(ErrorKind::Unavailable.because("no model is served yet")),
             (None, [only]) => Ok(only),
@@ -142,7 +143,12 @@ impl Entry {
 
     pub fn card(&self, name: &str) -> ApiResult<ModelCard> {
         let parent = self.adapter(name).map(|_| self.name().to_owned());
-        Ok(ModelCard { id: name.to_owned(), created: self.created, parent, max_model_len: self.version().context_length()? })
+        Ok(ModelCard {
+            id: name.to_owned(),
+            created: self.created,
+            parent,
+            max_model_len: self.version().context_length()?,
+        })
     }
 
     pub fn readiness(&self) -> ApiResult<()> {

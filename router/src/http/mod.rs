@@ -170,8 +170,7 @@ async fn get_model(State(service): Shared, id: Result<Path<String>, PathRejectio
 }
 
 fn describe(ModelCard { id, created, max_model_len, parent }: &ModelCard) -> Value {
-    let mut card =
-        json!({"id": id, "object": "model", "created": created, "owned_by": "flotilla", "max_model_len": max_model_len});
+    let mut card = json!({"id": id, "object": "model", "created": created, "owned_by": "flotilla", "max_model_len": max_model_len});
     if let Some(parent) = parent {
         card["parent"] = json!(parent);
     }

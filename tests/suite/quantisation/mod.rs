@@ -1,5 +1,6 @@
 //! Quantised checkpoints give the answers of `transformers` on their own library's dequantised weights.
 
+pub mod cache;
 mod forms;
 mod gguf;
 

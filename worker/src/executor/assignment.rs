@@ -53,6 +53,9 @@ impl Assignment {
         );
         let rank = stage_rank(&architecture, &placement, load.redundant_experts as usize)?;
         architecture.check_layout(rank.layout())?;
+        let scales: Vec<_> = load.cache_scales.iter().map(|of_rank| of_rank.scales.clone()).collect();
+        let architecture =
+            if load.fp8_cache { architecture.with_fp8_cache(&scales, rank.tensor())? } else { architecture };
 
         let capacity = Capacity {
             tokens: load.max_step_tokens as usize,

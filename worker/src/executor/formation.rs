@@ -1,6 +1,6 @@
 //! A rank's part in forming a replica. Every rank does the same things in the same order, so collectives match.
 
-use flotilla_kernels::{Sheets, Batch, Choice, Drafting, Filters, Input, Output, PAGE_TOKENS, PageId, Slot, Span};
+use flotilla_kernels::{Batch, Choice, Drafting, Filters, Input, Output, PAGE_TOKENS, PageId, Sheets, Slot, Span};
 use flotilla_proto::internal::{Allocate, FaultKind, Join, Loaded, Ready};
 
 use super::drafter::Drafter;

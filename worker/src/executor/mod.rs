@@ -22,8 +22,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
-use flotilla_kernels::Sheets;
 use flotilla_kernels::Error::{Collective, Device as DeviceFault};
+use flotilla_kernels::Sheets;
 use flotilla_proto::internal::{self, EncodeRequest, FaultKind, Load, Placement, Tower, command, report};
 
 use crate::activity::Activity;
@@ -96,7 +96,7 @@ enum Phase<B: Sheets> {
     Opened,
     Loaded { invitations: Invitations<B>, memory_utilization: f32 },
     Joined,
-    Ready(Sequences),
+    Ready(Box<Sequences>),
     Encoding,
 }
 
@@ -186,7 +186,9 @@ impl<B: Sheets> Executor<'_, B> {
         }
         match error {
             // A fault may stay with the process's context. While loading, only a second one shows that it has.
-            Error::Backend(DeviceFault(_)) if self.rank.is_none() && self.encoder.is_none() && !self.load_has_faulted => {
+            Error::Backend(DeviceFault(_))
+                if self.rank.is_none() && self.encoder.is_none() && !self.load_has_faulted =>
+            {
                 self.load_has_faulted = true;
             }
             Error::Backend(DeviceFault(_)) | Error::Unrecoverable(_) => self.give_up(&error),
@@ -239,7 +241,7 @@ impl<B: Sheets> Executor<'_, B> {
                 // The warm-up does not count.
                 rank.backend.take_exchange_time();
                 reporter.start_meter(self.placement);
-                (Phase::Ready(sequences), report::Kind::Ready(ready))
+                (Phase::Ready(Box::new(sequences)), report::Kind::Ready(ready))
             }
             (Phase::Ready(mut sequences), command::Kind::Step(step), Some(_)) => {
                 if !step.encode.is_empty() {

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flotilla_kernels::cpu::Interrupt;
-use flotilla_kernels::{Overlay, Sheets, Batch, Sampled, Slot, StepTicket};
+use flotilla_kernels::{Batch, Overlay, Sampled, Sheets, Slot, StepTicket};
 use flotilla_proto::internal::{FaultKind, RowSum, Step, StepDone};
 
 use super::adapters::Slots;
 use super::assignment::Assignment;
 use super::drafter::Drafter;
-use super::speculation::Outlooks;
-use super::media::{Optics, overlays};
-use crate::stash::Stash;
 use super::masks::Guided;
+use super::media::{Optics, overlays};
+use super::speculation::Outlooks;
 use crate::error::{Error, Result};
 use crate::experts::{Keeper, Usage};
 use crate::guides::Workshop;
 use crate::layers::{Decoder, Groups, Pool};
 use crate::loader::Loader;
 use crate::sequences::{Plan, Pooled, Purpose, Sequences, Sums, step_done};
+use crate::stash::Stash;
 
 /// A rank may be waiting for a peer that is still compiling its kernels.
 const STEP_TIME: Duration = Duration::from_secs(300);
@@ -162,7 +162,11 @@ impl<B: Sheets> Rank<B> {
     pub(super) fn queue(&mut self, number: u64, plan: Plan<'_>, stash: &Stash) -> Result<()> {
         for (slot, prompt, generated) in plan.histories {
             let has_logit = |token: &u32| (*token as usize) < self.assignment.architecture.vocabulary;
-            self.backend.reset_counts(slot, &prompt.iter().copied().filter(has_logit).collect::<Vec<_>>(), generated)?;
+            self.backend.reset_counts(
+                slot,
+                &prompt.iter().copied().filter(has_logit).collect::<Vec<_>>(),
+                generated,
+            )?;
         }
         for &(from, to) in &plan.state_copies {
             self.pools.iter_mut().try_for_each(|pool| pool.copy_state(&mut self.backend, from, to))?;
@@ -181,9 +185,9 @@ impl<B: Sheets> Rank<B> {
         let overlays = overlays(&laid, &self.assignment);
         let Some(size) = plan.graph else {
             return self.enqueue(number, plan.purposes, batch, |rank| {
-rank.run_eagerly(batch, &plan.rows, &overlays)?;
-rank.pool_rows(&plan.pooled)
-});
+                rank.run_eagerly(batch, &plan.rows, &overlays)?;
+                rank.pool_rows(&plan.pooled)
+            });
         };
         let graph = self.graphs.iter().position(|(captured, _)| *captured == Recording::of(batch));
         let graph = graph.ok_or_else(|| Error::Command(format!("there is no graph of size {size}")))?;
@@ -208,7 +212,12 @@ rank.pool_rows(&plan.pooled)
         Ok(())
     }
 
-    pub(super) fn run_eagerly(&mut self, batch: &Batch<'_>, rows: &[usize], overlays: &[Vec<Overlay<'_>>]) -> Result<()> {
+    pub(super) fn run_eagerly(
+        &mut self,
+        batch: &Batch<'_>,
+        rows: &[usize],
+        overlays: &[Vec<Overlay<'_>>],
+    ) -> Result<()> {
         self.decoder.forward(&mut self.backend, &mut self.groups, &mut self.pools, rows, overlays)?;
         let (outputs, most) = (batch.outputs.len(), self.assignment.capacity.sequences);
         for slice in (0..outputs).step_by(most).map(|start| start..outputs.min(start + most)) {

@@ -31,7 +31,8 @@ impl Holding {
     /// For a draft, whose experts never move.
     pub fn at_home(architecture: &Architecture, rank: StageRank) -> Vec<Self> {
         let of_layer = |(layer, all): (usize, &flotilla_models::Experts)| {
-            let (experts, own) = (all.routing.experts, rank.layout().home_experts(all.routing.experts, rank.expert_rank()));
+            let (experts, own) =
+                (all.routing.experts, rank.layout().home_experts(all.routing.experts, rank.expert_rank()));
             Self { layer, copies: (0..experts).map(|expert| own.contains(&expert).then_some((0, 1))).collect() }
         };
         architecture.expert_layers().map(of_layer).collect()

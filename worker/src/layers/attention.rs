@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use flotilla_kernels::{AttentionShape, Backend, Linear, Norm, Reach, Sharpening, SparseBlocks, WideNorm};
+use flotilla_kernels::{
+    AttentionShape, Backend, CacheFormat, CacheScales, Linear, Norm, Reach, Sharpening, SparseBlocks, WideNorm,
+};
 use flotilla_models::{self as models, NormSpan, QkNorms, TensorRank};
 
 use crate::error::Result;
@@ -15,6 +17,7 @@ pub struct Attention<B: Backend> {
     wide_norms: Option<[WideNorm<B>; 2]>,
     clip: Option<f32>,
     uses_rope: bool,
+    pub cache_scales: CacheScales,
     pub output: Linear<B>,
 }
 
@@ -45,7 +48,7 @@ fn shape(attention: &models::Attention, rank: TensorRank, rope_size: usize) -> A
         sharpening: attention.sharpening.map(|models::Sharpening { period, strength }| Sharpening { period, strength }),
         rope_size,
         gated: attention.gate.is_some(),
-        cache: flotilla_kernels::CacheFormat::Wide,
+        cache: if attention.cache == models::CacheType::Wide { CacheFormat::Wide } else { CacheFormat::Fp8 },
     }
 }
 
@@ -106,6 +109,7 @@ impl<B: Backend> Attention<B> {
             wide_norms,
             clip: layer.clip,
             uses_rope: layer.uses_rope,
+            cache_scales: loader.cache_scales(layer),
             output: loader.split_inputs(backend, &layer.output, queries)?,
         })
     }

@@ -33,7 +33,12 @@ impl<B: Backend> Head<B> {
     }
 
     /// Its logits are the first columns of rows that are as wide as the `vocabulary` which the back end samples from.
-    pub fn load_within(backend: &mut B, loader: &Loader, architecture: &Architecture, vocabulary: usize) -> Result<Self> {
+    pub fn load_within(
+        backend: &mut B,
+        loader: &Loader,
+        architecture: &Architecture,
+        vocabulary: usize,
+    ) -> Result<Self> {
         let width = loader.rank.tensor().vocabulary_width(architecture.vocabulary);
         let parts = match loader.rank.tensor().ranks() {
             1 => None,

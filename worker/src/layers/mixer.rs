@@ -88,7 +88,11 @@ impl<B: Backend> Mixer<B> {
         sizes: PoolSizes,
     ) -> flotilla_kernels::Result<Pool<B>> {
         match self {
-            Self::Attention(_, at) => backend.kv_pool(&workspaces.attention[*at].kernel, sizes.pages).map(Pool::Pages),
+            Self::Attention(layer, at) => {
+                let mut pool = backend.kv_pool(&workspaces.attention[*at].kernel, sizes.pages)?;
+                backend.scale_cache(&mut pool, layer.cache_scales);
+                Ok(Pool::Pages(pool))
+            }
             // A replica that takes no pictures has none, but its layers still name a pool.
             Self::Cross(_, at) => {
                 backend.kv_pool(&workspaces.attention[*at].kernel, sizes.cross_pages.max(1)).map(Pool::Pages)

@@ -150,7 +150,10 @@ impl<B: Backend> Decoder<B> {
             first_token: rank.vocabulary(architecture.input_vocabulary()).start,
             layers,
             head,
-            boundary: Boundary { hidden: backend.activations(architecture.hidden_size)?, taps: Taps::new(backend, architecture, shard)? },
+            boundary: Boundary {
+                hidden: backend.activations(architecture.hidden_size)?,
+                taps: Taps::new(backend, architecture, shard)?,
+            },
             normed: backend.normed(architecture.hidden_size)?,
             unnormed: has_post_norms.then(|| backend.activations(architecture.hidden_size)).transpose()?,
             rope: RopeTable::new(backend, &architecture.rope, context)?,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use flotilla_kernels::Dtype;
 use flotilla_models::{self as models, Architecture, Checkpoint, GgufTensor, GgufType, Scheme, Tensor};
 
+use super::cache_scales::StoredScales;
 use super::packed::{self, PackedTensor, Parts};
 use super::store::{Entry, Store, problem};
 use crate::error::Result;
@@ -13,6 +14,7 @@ use crate::error::Result;
 pub struct TensorFiles {
     pub(super) store: Store,
     tensors: Arc<HashMap<String, Stored>>,
+    pub(super) cache_scales: StoredScales,
 }
 
 pub enum Stored {
@@ -56,6 +58,7 @@ impl TensorFiles {
             };
             tensors.insert(wanted.name, stored);
         }
+        let cache_scales = StoredScales::take(&store, &mut entries)?;
         for (name, entry) in &entries {
             if quantisation.is_none() || !packed::is_idle(&store, name, entry)? {
                 let family = architecture.family;
@@ -70,11 +73,15 @@ impl TensorFiles {
             });
             quantisation.packings = packed.filter(|&(_, packing)| packed::stays_packed(packing)).collect();
         }
-        Ok(Self { store, tensors: tensors.into() })
+        Ok(Self { store, tensors: tensors.into(), cache_scales })
     }
 
     pub fn unmapped(&self) -> Self {
-        Self { store: self.store.unmapped(), tensors: Arc::clone(&self.tensors) }
+        Self {
+            store: self.store.unmapped(),
+            tensors: Arc::clone(&self.tensors),
+            cache_scales: self.cache_scales.clone(),
+        }
     }
 
     /// Of the values that are not packed.

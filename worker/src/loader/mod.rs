@@ -1,5 +1,6 @@
 //! The one loader: a layer names a parameter and its split, and gets this rank's slice on the device.
 
+mod cache_scales;
 mod cuts;
 mod draft;
 mod files;
@@ -13,7 +14,7 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::Arc;
 
-use flotilla_kernels::{Backend, Dtype, Linear, Norm, NormKind};
+use flotilla_kernels::{Backend, CacheScales, Dtype, Linear, Norm, NormKind};
 use flotilla_models::{self as models, Architecture, Checkpoint, ExpertParameters, Parameter, Projection, StageRank};
 
 use crate::error::{Error, Result};
@@ -70,6 +71,14 @@ impl Loader<'_> {
         let bias = norm.bias.as_ref().map(|bias| self.values(bias)).transpose()?;
         let bias = bias.map(|bias| backend.vector(&bias[part.clone()])).transpose()?;
         Ok(Norm { kind, weight: backend.vector(&weight[part])?, bias, epsilon: norm.epsilon })
+    }
+
+    pub fn cache_scales(&self, layer: &models::Attention) -> CacheScales {
+        match (layer.cache, &self.weights.files) {
+            (models::CacheType::Fp8 { scale: Some(scale) }, _) => CacheScales { key: scale, value: scale },
+            (models::CacheType::Fp8 { scale: None }, Some(files)) => files.cache_scales.of(layer),
+            _ => CacheScales::ONE,
+        }
     }
 
     /// This rank's tokens of an embedding or a head.

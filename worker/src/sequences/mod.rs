@@ -10,7 +10,9 @@ mod sampling;
 
 use std::sync::Arc;
 
-use flotilla_kernels::{AdapterSlot, Batch, Capacity, Choice, Drafting, Input, Output, PAGE_TOKENS, PageId, Slot, Span, StateId};
+use flotilla_kernels::{
+    AdapterSlot, Batch, Capacity, Choice, Drafting, Input, Output, PAGE_TOKENS, PageId, Slot, Span, StateId,
+};
 use flotilla_models::StageRank;
 use flotilla_proto::internal::{self as wire, Admission};
 

@@ -177,7 +177,7 @@ async fn a_bad_placement_or_a_missing_expert_names_its_cause() {
     let (folder, good) = (saved(deepseek(), |_| {}), placement(1, 2, 0, None));
     let mut refuses = async |folder: &Path, experts, words: &str| {
         let placement = Some(layout(2, 1, 2).placement(0, 1));
-        stream.send(command::Kind::Load(Load { placement, experts, ..load(folder) }));
+        stream.send(command::Kind::Load(Box::new(Load { placement, experts, ..load(folder) })));
         stream.expect_fault(words).await;
     };
     let with = |lists: &[&[u32]]| {

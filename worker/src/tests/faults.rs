@@ -34,7 +34,7 @@ async fn a_lost_peer_is_not_the_workers_own_fault() {
         assert_eq!(replica.streams[0].expect_fault("in step 1").await, kind);
     }
     let mut stale = Stream::open(&workers[0], 1).await;
-    stale.send(command::Kind::Load(load(folder.path())));
+    stale.send(command::Kind::Load(Box::new(load(folder.path()))));
     assert_eq!(stale.expect_fault("older than").await, FaultKind::Refused);
 }
 
@@ -43,7 +43,7 @@ async fn a_new_epoch_ends_the_wait_for_a_rank_that_never_joins() {
     let (folder, workers) = (tiny(false), [start_worker().await, start_worker().await]);
     let (load, mut host) = (load(folder.path()), Stream::open(&workers[0], 1).await);
     let placement = load.placement.map(|placement| Placement { tensor_ranks: 2, ..placement });
-    host.send(command::Kind::Load(Load { placement, ..load.clone() }));
+    host.send(command::Kind::Load(Box::new(Load { placement, ..load.clone() })));
     host.answer().await;
     host.send(command::Kind::Join(Join::default()));
     await_phase(&mut host, Phase::Joining).await;
@@ -86,7 +86,7 @@ async fn a_load_reports_its_progress_and_stops_only_for_a_different_shard() {
         let (workers, recorders) = start(1).await;
         recorders[0].loads_slowly.store(true, Ordering::SeqCst);
         let mut first = Stream::open(&workers[0], 1).await;
-        first.send(command::Kind::Load(load(folder.path())));
+        first.send(command::Kind::Load(Box::new(load(folder.path()))));
         while await_phase(&mut first, Phase::Loading).await.done_bytes == 0 {}
         Replica::form(&workers, 2, &Load { max_sequences, ..load(folder.path()) }, 1).await;
         assert_eq!(recorders[0].count("attention"), loads);
@@ -104,7 +104,7 @@ async fn the_memory_cap_bounds_weights_and_kv_together() {
     let loading_under = async |cap| {
         let address = start_worker_with(Options { memory: Some(cap), ..Options::new(Device::Cpu) }).await;
         let stream = Stream::open(&address, 1).await;
-        stream.send(command::Kind::Load(load.clone()));
+        stream.send(command::Kind::Load(Box::new(load.clone())));
         stream.send(command::Kind::Join(Join::default()));
         stream
     };

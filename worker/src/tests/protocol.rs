@@ -52,7 +52,10 @@ async fn a_bad_step_is_a_fault_and_the_next_epoch_works() {
             command::Kind::Step(Step { number: 2, batches: vec![first_step()], graph_size: 0, ..Step::default() }),
             "step 2 came where step 1",
         ),
-        (command::Kind::Step(Step { number: 1, batches: vec![first_step()], graph_size: 4, ..Step::default() }), "cannot use a graph"),
+        (
+            command::Kind::Step(Step { number: 1, batches: vec![first_step()], graph_size: 4, ..Step::default() }),
+            "cannot use a graph",
+        ),
         (command::Kind::Step(Step { number: 1, batches: vec![], graph_size: 0, ..Step::default() }), "0 batches"),
         (command::Kind::Allocate(Allocate { pages: 1, ..Allocate::default() }), "an epoch goes"),
     ] {
@@ -75,7 +78,7 @@ async fn a_sequence_may_fill_the_context_but_not_pass_it() {
 async fn a_bad_load_names_its_cause() {
     let mut stream = Stream::open(&start_worker().await, 1).await;
     let mut refuses = async |load, words: &str| {
-        stream.send(command::Kind::Load(load));
+        stream.send(command::Kind::Load(Box::new(load)));
         stream.expect_fault(words).await;
     };
     let folder = tiny(false);
@@ -120,12 +123,12 @@ async fn a_higher_epoch_displaces_a_lower_one_and_keeps_the_weights() {
 
     let mut second = Replica::form(&workers, 2, &load, 1).await;
     first.streams[0].expect_fault("has displaced").await;
-    first.streams[0].send(command::Kind::Load(load.clone()));
+    first.streams[0].send(command::Kind::Load(Box::new(load.clone())));
     first.streams[0].expect_fault("older than").await;
     drop(first);
     assert_eq!(second.run(first_step()).await, expected);
 
-    second.streams[0].send(command::Kind::Load(Load { max_sequences: 5, ..load }));
+    second.streams[0].send(command::Kind::Load(Box::new(Load { max_sequences: 5, ..load })));
     second.streams[0].expect_fault("model-0.safetensors").await;
 }
 
@@ -141,7 +144,12 @@ async fn a_lost_rank_faults_its_peer_and_the_replica_forms_again_without_loading
 
     // Only one rank gets this step, and waits for the other until the next epoch interrupts it.
     let stuck = Replica::form(&workers, 2, &load, 1).await;
-    stuck.streams[0].send(command::Kind::Step(Step { number: 1, batches: vec![first_step()], graph_size: 0, ..Step::default() }));
+    stuck.streams[0].send(command::Kind::Step(Step {
+        number: 1,
+        batches: vec![first_step()],
+        graph_size: 0,
+        ..Step::default()
+    }));
     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     assert_eq!(Replica::form(&workers, 3, &load, 1).await.run(first_step()).await.slots, [0]);
 }

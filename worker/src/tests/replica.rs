@@ -203,7 +203,10 @@ impl Replica {
         let (mut streams, mut tickets, mut graph_sizes) = (Vec::new(), Vec::new(), Vec::new());
         for (index, address) in addresses[..stages * width].iter().enumerate() {
             let mut stream = Stream::open(address, revision).await;
-            stream.send(command::Kind::Load(Load { placement: Some(layout.placement(index, stages)), ..load.clone() }));
+            stream.send(command::Kind::Load(Box::new(Load {
+                placement: Some(layout.placement(index, stages)),
+                ..load.clone()
+            })));
             match stream.answer().await {
                 report::Kind::Loaded(loaded) => tickets.push(loaded),
                 other => panic!("{other:?}"),
@@ -221,7 +224,9 @@ impl Replica {
             let answer = stream.answer().await;
             assert!(matches!(answer, report::Kind::Joined(joined) if joined.page_capacity >= PAGES), "{answer:?}");
         }
-        streams.iter().for_each(|stream| stream.send(command::Kind::Allocate(Allocate { pages: PAGES, ..Allocate::default() })));
+        streams
+            .iter()
+            .for_each(|stream| stream.send(command::Kind::Allocate(Allocate { pages: PAGES, ..Allocate::default() })));
         for stream in &mut streams {
             match stream.answer().await {
                 report::Kind::Ready(ready) => graph_sizes = ready.graph_sizes,

@@ -63,9 +63,7 @@ impl Splitter {
         const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
         let (lead, upper, lower) =
             (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
-        let bytes = |splits: bool| {
-            json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits})
-        };
+        let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
         let pattern = match self {
             Self::Gpt2 => return vec![bytes(true)],
             Self::SingleDigits => return vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],

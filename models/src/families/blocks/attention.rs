@@ -22,6 +22,7 @@ impl Decoder {
             qk_norms: None,
             clip: None,
             uses_rope: true,
+            cache: crate::CacheType::Wide,
             sharpening: None,
         }
     }

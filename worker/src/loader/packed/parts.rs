@@ -12,9 +12,9 @@ use crate::loader::store::{Entry, Store, problem};
 
 /// Each of these is in only one family of formats.
 const MARKS: [&str; 4] = ["qweight", "weight_packed", normal_floats::STATE, "weight_scale_2"];
-/// Scales of activations and of the KV cache, which a product of wider values has no use for, and a copy of a shape.
+/// Scales of activations, which a product of wider values has no use for, and a copy of a shape.
 const UNUSED: &str = "input_scale input_zero_point input_global_scale input_scale_ub activation_scale output_scale \
-    q_scale k_scale v_scale kv_scale prob_scale weight_shape";
+    q_scale prob_scale weight_shape";
 
 /// The tensors of one module, which are taken out of a checkpoint's as they are recognised.
 pub struct Parts<'a> {
