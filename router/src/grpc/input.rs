@@ -25,7 +25,7 @@ pub fn chat(call: v1::ChatRequest) -> ApiResult<Request> {
         ..Wishes::default()
     };
     let tools = tools::definitions(call.tools)?;
-    let input = Input::Chat(Chat { tools, wishes, ..conversation(call.messages, call.template)? });
+    let input = Input::Chat(Box::new(Chat { tools, wishes, ..conversation(call.messages, call.template)? }));
     Ok(Request { model: model(call.model), input, options: options(call.options.unwrap_or_default())? })
 }
 
@@ -37,7 +37,7 @@ pub fn completion(call: v1::CompleteRequest) -> ApiResult<Request> {
 pub fn embedding(call: v1::EmbedRequest) -> ApiResult<Request> {
     let input = match (call.inputs.is_empty(), call.messages.is_empty()) {
         (_, true) => Input::Prompts { prompts: prompts(call.inputs, "inputs")?, echo: false },
-        (true, false) => Input::Chat(conversation(call.messages, call.template)?),
+        (true, false) => Input::Chat(Box::new(conversation(call.messages, call.template)?)),
         (false, false) => return Err(ApiError::field("messages", "cannot be used together with `inputs`")),
     };
     let options = Options {

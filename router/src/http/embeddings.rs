@@ -84,7 +84,7 @@ pub fn read(fields: &mut Fields) -> ApiResult<(request::Request, Encoding)> {
     let input = match (fields.optional("messages")?, fields.peek("input")) {
         (None, _) => Input::Prompts { prompts: fields.required("input")?, echo: false },
         (Some(_), Some(_)) => return Err(ApiError::field("messages", "cannot be used together with `input`")),
-        (Some(messages), None) => Input::Chat(input::conversation(fields, messages)?),
+        (Some(messages), None) => Input::Chat(Box::new(input::conversation(fields, messages)?)),
     };
     let normalize = fields.optional("normalize")?.or(fields.optional("use_activation")?);
     let options = Options {

@@ -29,7 +29,7 @@ pub struct Request {
 }
 
 pub enum Input {
-    Chat(Chat),
+    Chat(Box<Chat>),
     Prompts {
         prompts: Vec<Prompt>,
         echo: bool,

@@ -23,7 +23,7 @@ pub struct TokenizeRequest {
 
 pub enum TokenizeInput {
     Text(String),
-    Chat(Chat),
+    Chat(Box<Chat>),
 }
 
 pub struct Tokenized {
@@ -36,7 +36,7 @@ impl TokenizeInput {
     pub fn either(prompt: Option<String>, chat: Chat) -> ApiResult<Self> {
         match (prompt, chat.messages.is_empty()) {
             (Some(text), true) => Ok(Self::Text(text)),
-            (None, false) => Ok(Self::Chat(chat)),
+            (None, false) => Ok(Self::Chat(Box::new(chat))),
             _ => Err(ApiError::field("prompt", "or `messages` must be given, and not both")),
         }
     }

@@ -38,7 +38,7 @@ impl Library {
         self.0.insert(number, grammar.clone());
         grammar.workshop.compile_later(move || {
             let Some(grammar) = wanted.upgrade() else { return };
-            let compiled = grammar.workshop.compile(&lark).map(|matcher| grammar.matcher.set(Mutex::new(matcher)));
+            let compiled = grammar.workshop.compile(&lark).map(|matcher| _ = grammar.matcher.set(Mutex::new(matcher)));
             grammar.reporter.send(answer(compiled.err().unwrap_or_default()));
         });
     }

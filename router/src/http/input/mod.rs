@@ -42,7 +42,7 @@ pub fn chat(fields: &mut Fields) -> ApiResult<Request> {
         (false, _) => return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
     };
     let messages = fields.required("messages")?;
-    let input = Input::Chat(conversation(fields, messages)?);
+    let input = Input::Chat(Box::new(conversation(fields, messages)?));
     Ok(Request { model: model(fields)?, input, options: options(fields, logprobs)? })
 }
 

@@ -66,7 +66,8 @@ pub fn responses(fields: &mut Fields) -> ApiResult<(Request, Responder)> {
             ));
         }
     }
-    let request = Request { model: model(fields)?, input: Input::Chat(Chat { reasoning_effort, ..chat }), options };
+    let request =
+        Request { model: model(fields)?, input: Input::Chat(Box::new(Chat { reasoning_effort, ..chat })), options };
     Ok((request, Responder::new(settings, fields.or_default("stream")?)))
 }
 
