@@ -102,6 +102,11 @@ impl Process {
         self.memory("VmHWM:")
     }
 
+    /// Mapped files included. Unlike the peak, sandboxed kernels report it too.
+    pub fn mapped_bytes(self) -> u64 {
+        self.memory("VmRSS:")
+    }
+
     /// From now on an allocation fails, and so ends the process, if it would take its data more than this further.
     pub fn cap_growth(self, bytes: usize) {
         let cap = self.memory("VmData:") + bytes as u64;

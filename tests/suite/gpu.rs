@@ -50,6 +50,12 @@ for_fixtures!([#[ignore = "needs a GPU"]] quantised_pp2: check_quantised(2, "--p
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_ep2: check_quantised(2, "--ep 2"); fp8_block "fp8_block" nvfp4 "nvfp4");
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_float16: check_quantised(1, "--dtype float16"); awq "awq" gptq "gptq" fp8_block "fp8_block");
 
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a GPU"]
+async fn ocr_job() {
+    crate::vision::memory::check_job(&flags(1, "").replace("--max-model-len 2048", "")).await;
+}
+
 #[tokio::test]
 #[ignore = "needs a GPU"]
 async fn fp8_cache() {
@@ -79,7 +85,8 @@ fn flags(ranks: usize, more: &str) -> String {
         Some(ordinal) => (format!("cuda:{}", vec![ordinal; ranks].join(",")), more.to_owned()),
         None => (device, more.replace("--dtype float16", "")),
     };
-    format!("--device {device} --max-num-seqs 8 --max-model-len 2048 --gpu-memory-utilization 0.08 {more}")
+    let share = 4 * ranks.max(2);
+    format!("--device {device} --max-num-seqs 8 --max-model-len 2048 --gpu-memory-utilization 0.{share:02} {more}")
 }
 
 async fn check_layout(fixture: &str, ranks: usize, more: &str) {

@@ -90,7 +90,9 @@ pub fn grow<B: Inspect, const BUFFERS: usize>(
             let empty = Batch { graph_size: Some(graph_size), drafting: drafting(short_spans), ..Batch::default() };
             backend.begin(&empty).unwrap();
             attend(backend, &mut buffers).unwrap();
-            backend.capture(|backend| attend(backend, &mut buffers)).unwrap()
+            let graph = backend.capture(|backend| attend(backend, &mut buffers)).unwrap();
+            finish(backend);
+            graph
         })
     });
     let (ids, mut lengths) = ([0; 1024], [0; SEQUENCES]);

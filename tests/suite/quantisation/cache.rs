@@ -51,7 +51,8 @@ pub async fn check_scales(flags: &str) {
     assert!(TOLERANCE < cost && cost < 0.3, "FP8 moves logprobs by {cost}");
 
     let unscaled = enlarged(&[]);
-    assert!(mean_distance(&logprobs(Server::start(&unscaled, &flags).await).await, &narrow) > 1.0);
+    let saturated = mean_distance(&logprobs(Server::start(&unscaled, &flags).await).await, &narrow);
+    assert!(saturated > 100.0 * TOLERANCE, "without their scales they differ by only {saturated}");
     let layers: serde_json::Map<_, _> = (0..LAYERS).map(|layer| (layer.to_string(), json!(FACTOR))).collect();
     let file = json!({"model_type": "llama", "kv_cache": {"scaling_factor": {"0": layers, "1": layers}}});
     unscaled.write("scales.json", format!("\u{feff}{file:#}\r\n"));

@@ -1,8 +1,9 @@
 //! An OCR job: many full-size pages at once.
 
-use std::time::Instant;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
-use flotilla_tests::{Checkpoint, Process, Server};
+use flotilla_tests::{Checkpoint, Server};
 use futures::{StreamExt, stream};
 use image::{GrayImage, ImageFormat, Luma};
 use serde_json::json;
@@ -33,6 +34,10 @@ fn page(number: u32) -> Vec<u8> {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "it computes for several minutes"]
 async fn two_hundred_pages_run_in_bounded_memory() {
+    check_job("").await;
+}
+
+pub async fn check_job(device: &str) {
     // One text layer with one head, and a tower that attends in windows, keep the arithmetic within a CPU's reach.
     let checkpoint = Checkpoint::of("qwen2_5_vl.published");
     let mut tower = checkpoint.json("config.json")["vision_config"].take();
@@ -42,9 +47,19 @@ async fn two_hundred_pages_run_in_bounded_memory() {
     checkpoint.set("config.json", json!({"head_dim": 64, "num_attention_heads": 1, "num_key_value_heads": 1}));
     let flags =
         "--load-format dummy --max-pixels 4m --kv-pages 2048 --decoding-memory 256MiB --media-cache-memory 128MiB";
-    let server = Server::start(&checkpoint, flags).await;
+    let server = Server::start(&checkpoint, &format!("{flags} {device}")).await;
     let processes = [("router and coordinator", server.process), ("worker", server.workers[0])];
-    let peaks = || processes.map(|(_, process): (_, Process)| process.peak_bytes() / MIB);
+    let most = [0, 0].map(AtomicU64::new);
+    let peaks = || {
+        [0, 1].map(|index| {
+            let now = processes[index].1.mapped_bytes() / MIB;
+            most[index].fetch_max(now, Ordering::Relaxed).max(now)
+        })
+    };
+    let watch = async || loop {
+        peaks();
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    };
 
     let read = async |number| {
         let file = tokio::task::spawn_blocking(move || page(number)).await.unwrap();
@@ -56,9 +71,13 @@ async fn two_hundred_pages_run_in_bounded_memory() {
     };
     let (start, idle) = (Instant::now(), peaks());
     let mut job = stream::iter(0..PAGES).map(read).buffer_unordered(CONCURRENCY);
-    job.by_ref().take(PAGES as usize / 2).count().await;
-    let halfway = peaks();
-    job.count().await;
+    let both_halves = async {
+        job.by_ref().take(PAGES as usize / 2).count().await;
+        let halfway = peaks();
+        job.count().await;
+        halfway
+    };
+    let halfway = tokio::select! { halfway = both_halves => halfway, never = watch() => never };
 
     println!("{PAGES} pages took {:.0?}", start.elapsed());
     for (index, peak) in peaks().into_iter().enumerate() {

@@ -3,7 +3,7 @@
 mod caches;
 mod files;
 mod layouts;
-mod memory;
+pub mod memory;
 mod prompts;
 mod remote;
 mod video;
