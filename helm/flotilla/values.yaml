@@ -35,7 +35,7 @@ models: []
 #    encoders: 0             # separate workers for each replica's vision tower
 #    minPixels: auto
 #    maxPixels: auto
-#    kvCacheDtype: auto
+#    kvCacheDtype: auto      # or fp8
 #    speculative: mtp        # or ngram, or an EAGLE draft
 #    speculativeRevision: main
 #    numSpeculativeTokens: 3
@@ -144,7 +144,8 @@ ingress:
     className: ""
     # Empty is any host.
     hosts: []
-    # Prefixes. / adds the status page, but also /metrics and /ready, which ask for no key.
+    # Prefixes. Add /generate for SGLang's clients.
+    # / adds the status page, but also /metrics and /ready, which ask for no key.
     paths: [/v1, /tokenize, /detokenize]
     # The Secret with the certificate for those hosts.
     tlsSecret: ""
