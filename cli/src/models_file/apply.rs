@@ -67,7 +67,15 @@ async fn resolve(view: &View, request: &ModelSpec) -> ModelSpec {
         Ok((spec, _)) => spec,
         Err(error) => {
             tracing::error!("model {:?} of the models file cannot be served: {error:#}", request.name);
-            ModelSpec { unchecked: true, ..adapters::without_faulty(wanted).await }
+            let mut spec = adapters::without_faulty(wanted).await;
+            // The replicas of the earlier version go on serving its adapters.
+            let stored = view.models.get(&request.name).map_or(&[][..], |old| &old.adapters);
+            for adapter in spec.adapters.iter_mut().filter(|adapter| !adapter.is_pinned()) {
+                if let Some(old) = stored.iter().find(|old| old.name == adapter.name && old.is_pinned()) {
+                    adapter.clone_from(old);
+                }
+            }
+            ModelSpec { unchecked: true, ..spec }
         }
     }
 }

@@ -113,15 +113,22 @@ async fn declare(cluster: &Cluster, request: ModelSpec) -> anyhow::Result<()> {
     if is_declared(&view) {
         return Ok(());
     }
-    let adapters = adapters::inherited(&request, view.models.get(&request.name));
-    let checked = catalog::check(ModelSpec { adapters, ..request.clone() }).await?.0;
-    let spec = ModelSpec { declared: Some(Box::new(request.clone())), ..checked };
+    let inherited = |view: &View| adapters::inherited(&request, view.models.get(&request.name));
+    let check = |adapters| catalog::check(ModelSpec { adapters, ..request.clone() });
+    let mut adapters = inherited(&view);
+    let mut checked = check(adapters.clone()).await?.0;
     loop {
         let view = cluster.view().wait_for(|view| view.link == Link::Live).await?.clone();
         if is_declared(&view) {
             return Ok(());
         }
-        match catalog::save(cluster, &view, spec.clone()).await {
+        // The first view was empty if etcd was away.
+        if inherited(&view) != adapters {
+            adapters = inherited(&view);
+            checked = check(adapters.clone()).await?.0;
+        }
+        let spec = ModelSpec { declared: Some(Box::new(request.clone())), ..checked.clone() };
+        match catalog::save(cluster, &view, spec).await {
             Err(error) if error.is::<StoreError>() => tracing::debug!("cannot add the model yet: {error}"),
             saved => return saved.map(drop),
         }

@@ -110,8 +110,12 @@ impl Pool<'_> {
             return true;
         }
         let own = &self.tenants[tenant];
-        let spare = own.replicas.iter().enumerate().filter(|(_, held)| held.stays() && place(&held.own()).is_some());
-        let spare = spare.min_by_key(|(_, held)| (held.encoders.len(), !held.replica.outdated));
+        // One that was added to take over from another would only be added again.
+        let is_leaving = |held: &Held<'_>| !held.stays() || held.replica.outdated;
+        let is_handing_over = own.replicas.iter().any(is_leaving);
+        let may_go = |held: &Held<'_>| held.stays() && is_leaving(held) == is_handing_over;
+        let spare = own.replicas.iter().enumerate().filter(|(_, held)| may_go(held) && place(&held.own()).is_some());
+        let spare = spare.min_by_key(|(_, held)| held.encoders.len());
         let spare = spare.map(|(index, _)| index).filter(|_| own.is_steady() && own.serving() > least);
         spare.map(|held| self.remove(tenant, held, Reason::Yielded(model.name.clone()))).is_some()
     }
