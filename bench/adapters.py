@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpu import SETTINGS
-from serving import bench, serve
+from timing import bench, serve
 
 
 def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from serving import bench_requests, serve
+from timing import bench_requests, serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHT_BYTES = 2 * 134_515_008

@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from serving import bench, serve
+from timing import bench, serve
 
 SETTINGS = "--load-format dummy --max-model-len 9216 --gpu-memory-utilization 0.92"
 FILTERS = '{"top_p": 0.9, "top_k": 50, "repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.2}'

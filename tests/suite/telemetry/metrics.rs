@@ -117,6 +117,12 @@ async fn the_manual_lists_every_metric_and_alert_and_no_other() {
     })
     .await;
     let scraped = cluster.get("/metrics").await.text + &coordinator.get("/metrics").await.text;
+    let illustrated = flotilla_tests::Server::of("qwen2_vl", "").await;
+    illustrated
+        .post(flotilla_tests::CHAT, flotilla_tests::Reference::of("qwen2_vl").case("image_exact").chat(json!({})))
+        .await;
+    illustrated.await_metric("flotilla_tower_seconds_count", 1.0).await;
+    let scraped = scraped + &illustrated.get("/metrics").await.text;
     let served = metrics_named_in(&scraped);
     assert_eq!(metrics_named_in(MANUAL), served);
     assert_eq!(metrics_named_in(ALERTS).difference(&served).next(), None);

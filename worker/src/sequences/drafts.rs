@@ -46,7 +46,8 @@ impl Sequences {
             let decodes = certain == 1 && room <= longest;
             require!(decodes || (room == 0 && *graph == 0), "slot {slot} runs {count} tokens, but has {certain}");
             let mut drafts = std::mem::take(&mut sequence.drafts.ready);
-            drafts.resize(if is_alone { room.min(drafts.len()) } else { room }, 0);
+            // A grammar may run out of time on only some ranks, whose tokens and drafts then differ.
+            drafts.resize(if is_alone && !sequence.has_grammar { room.min(drafts.len()) } else { room }, 0);
             *count -= (room - drafts.len()) as u32;
             sequence.drafts.running = drafts.len();
             sequence.length += drafts.len();

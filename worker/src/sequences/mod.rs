@@ -58,6 +58,8 @@ struct Sequence {
     illustrations: Option<Box<Illustrations>>,
     adapter: Option<AdapterSlot>,
     drafts: Drafts,
+    /// Known on every stage, unlike its guide.
+    has_grammar: bool,
     last_step: u64,
 }
 
@@ -242,6 +244,7 @@ impl Sequences {
             .then(|| self.grammars.guide(sampling.grammar, slot, &tokens[prompt_length..], &sampling.stop_tokens))
             .transpose()?;
         require!(adapter.is_none_or(|it| (it as usize) < self.adapter_slots), "there is no adapter slot {adapter:?}");
+        let has_grammar = sampling.grammar != 0;
         let sampler = Sampler::new(sampling, choice, self.vocabulary)?;
         self.slots[slot as usize] = Some(Sequence {
             tokens,
@@ -254,6 +257,7 @@ impl Sequences {
             adapter: adapter.map(AdapterSlot),
             sampler,
             drafts: Drafts::default(),
+            has_grammar,
             last_step: 0,
         });
         Ok(())
