@@ -1,5 +1,7 @@
 //! The workers in the one order in which the planner considers them.
 
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::{
     cmp::Reverse,
     collections::HashMap,
@@ -20,6 +22,8 @@ pub struct Member<'a> {
 }
 
 pub struct Fleet<'a> {
+    /// Idle, but still named as a rank by a replica in trouble. Only another replica, which removes that one, may take it.
+    pub stranded: OnceCell<BTreeSet<Seat>>,
     members: Vec<Member<'a>>,
     seats: HashMap<&'a str, Seat>,
     pub hosts: usize,
@@ -45,7 +49,7 @@ impl<'a> Fleet<'a> {
             }
         }
         let seats = workers.iter().enumerate().map(|(index, worker)| (worker.id.as_str(), Seat(index))).collect();
-        Self { members, seats, hosts: hosts.len() }
+        Self { stranded: OnceCell::new(), members, seats, hosts: hosts.len() }
     }
 
     pub fn seats(&self) -> impl Iterator<Item = Seat> + use<> {

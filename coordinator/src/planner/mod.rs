@@ -91,6 +91,8 @@ fn pools<'a>(
         }
         coming.extend(workers.iter().chain(&replica.encoders).filter_map(|id| fleet.find(id)));
     }
+    let named = tenants.values().flat_map(|tenant| &tenant.replicas).flat_map(|held| &held.replica.placement.workers);
+    fleet.stranded.get_or_init(|| named.filter_map(|id| fleet.find(id)).filter(|seat| !busy.contains(seat)).collect());
     for Tenant { model, replicas, .. } in tenants.values_mut() {
         for held in replicas.iter_mut().filter(|held| !held.replica.encoders.is_empty()) {
             held.encoders = encoders::staying(fleet, model, held, &mut busy);

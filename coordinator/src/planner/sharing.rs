@@ -179,7 +179,9 @@ impl<'a> Pool<'a> {
             sound.sort_by_key(|&(serves, place, _)| (serves, place));
             let mut left = sound.len();
             let mut serving = sound.iter().filter(|(serves, ..)| *serves).count();
-            for (serves, place, held) in sound {
+            // During a rollout only the old version gives way, since a new replica would only be added again.
+            let is_rolling = !donor.model.halted && sound.iter().any(|(.., held)| held.replica.outdated);
+            for (serves, place, held) in sound.into_iter().filter(|(.., held)| held.replica.outdated || !is_rolling) {
                 if left <= least || serves && serving <= least || share - held.ranks.len() < kept_share {
                     continue;
                 }
