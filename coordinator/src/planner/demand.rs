@@ -7,8 +7,10 @@ use flotilla_models::{Architecture, Rounding, TensorRank};
 use flotilla_proto::internal;
 
 use super::{
-    Hardware, Layout, LayoutError, Worker, splits,
-    width::{Costs, LayerKinds, OnEach, Width, weighers, working_bytes},
+    Hardware, Layout, LayoutError, Worker,
+    costs::Costs,
+    splits,
+    width::{LayerKinds, OnEach, Width, weighers, working_bytes},
 };
 
 const PAGE_TOKENS: u64 = internal::PAGE_TOKENS as u64;

@@ -1,5 +1,6 @@
 //! Decides which worker holds which shard. It is synchronous, keeps no state and does no I/O.
 
+mod costs;
 mod demand;
 mod encoders;
 mod fleet;

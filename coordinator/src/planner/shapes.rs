@@ -4,10 +4,11 @@ use std::{borrow::Cow, cell::OnceCell, cmp::Reverse};
 
 use super::{
     Layout,
+    costs::Costs,
     fleet::Seat,
     place::{Placer, Prefer, Site, Tensor},
     stages::{self, Stage, highest},
-    width::{Costs, Width},
+    width::Width,
 };
 
 /// Workers of one family, in each of the ways that they may form stages.

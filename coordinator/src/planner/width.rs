@@ -1,15 +1,12 @@
 //! What the fullest rank of a stage holds under one split, on each kind of hardware.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use flotilla_cluster::{Dtype as AskedDtype, ModelOptions, Split, TowerPlacing};
 use flotilla_models::{Architecture, Dtype, Layer, Mixer, StageLayout, StageRank, TensorRank, Weigher};
 use flotilla_proto::internal;
 
-use super::{Hardware, Worker, stages::highest};
+use super::Hardware;
 
 /// The CPU pads the values of a head to a multiple of this.
 const CPU_LANES: usize = 16;
@@ -19,9 +16,10 @@ const GPU_LATENT_UNIT: usize = 64;
 const DELTA_SCRATCH: usize = 130;
 /// A thinner slice of an expert multiplies too slowly, so that whole experts are the better split.
 const THINNEST_GOOD_SLICE: usize = 256;
-/// A replica divides its room when it forms. These are near to what it then gives the other pools.
-const TOKENS_A_STATE: u64 = 1024;
+/// A replica divides its room when it forms. This is near to what it then gives cross-attention.
 const CROSS_ROWS_A_TOKEN: u64 = 4;
+/// A GPU's step takes as long as reading its weights, which include each expert that a batch of about this size chooses.
+const GPU_BATCH_TOKENS: i32 = 16;
 
 #[derive(Clone, Debug)]
 pub(super) struct Width {
@@ -35,7 +33,7 @@ pub(super) struct Width {
     pub weights: OnEach<WeightBytes>,
     /// What the first stage's tower works in on a GPU.
     pub working_bytes: u64,
-    is_tied: bool,
+    pub is_tied: bool,
     /// For one token in one layer.
     pub gpu_kv: u64,
     pub cpu_kv: u64,
@@ -62,22 +60,24 @@ impl<T> OnEach<T> {
 pub(super) struct WeightBytes {
     /// Before each layer and after the last.
     pub running: Vec<u64>,
-    spare_slots: u64,
-    embedding: u64,
-    head: u64,
+    /// Likewise, what a step reads. The last layer's includes the head and the draft.
+    pub work: Vec<u64>,
+    pub spare_slots: u64,
+    pub embedding: u64,
+    pub head: u64,
     /// In the first stage.
-    tower: u64,
+    pub tower: u64,
     /// In the last stage, if that is not the first and if it is.
-    draft: [u64; 2],
+    pub draft: [u64; 2],
 }
 
 /// Over some layers.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Sums {
-    with_experts: usize,
+    pub with_experts: usize,
     /// The rows of KV that they keep for one token.
-    kv_rows: u64,
-    state_bytes: u64,
+    pub kv_rows: u64,
+    pub state_bytes: u64,
 }
 
 /// What a rank's vision tower works in on a GPU, for the largest picture.
@@ -110,23 +110,6 @@ pub(super) struct Drawbacks {
     expert_ranks: u32,
 }
 
-/// A [`Width`] in bytes.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Costs<'a> {
-    pub width: &'a Width,
-    pub weights: &'a WeightBytes,
-    /// The `running` of those two, which planning reads in its innermost loop.
-    pub running: (&'a [Sums], &'a [u64]),
-    pub kv_per_layer: u64,
-    /// Those of running sequences, and saved ones.
-    pub most_states: u64,
-    /// What the first stage needs beside its weights.
-    pub working_bytes: u64,
-    /// Of a device's memory, what is not for weights or KV.
-    pub reserve: u64,
-    pub utilization: f64,
-}
-
 /// A model has few sizes of layer, so each is worked out once.
 pub(super) struct LayerKinds<'a> {
     examples: Vec<&'a Layer>,
@@ -146,6 +129,16 @@ impl<'a> LayerKinds<'a> {
         };
         let of_layer = model.layers.iter().map(kind).collect();
         Self { examples, of_layer }
+    }
+
+    /// The sum of `measure` before each layer and after the last.
+    fn running(&self, measure: impl Fn(&Layer) -> u64) -> Vec<u64> {
+        let sizes: Vec<_> = self.examples.iter().map(|layer| measure(layer)).collect();
+        let mut running = vec![0_u64];
+        for (index, &kind) in self.of_layer.iter().enumerate() {
+            running.push(running[index].saturating_add(sizes[kind]));
+        }
+        running
     }
 }
 
@@ -187,21 +180,28 @@ impl Width {
         };
         let of_towers =
             |measure: &dyn Fn(TensorRank) -> u64| tower_ranks.iter().copied().map(measure).max().unwrap_or(0);
-        let weights = weighers(model, options).map(|weigher| {
-            let sizes: Vec<_> = kinds.examples.iter().map(|layer| most(&|rank| weigher.layer(layer, rank))).collect();
-            let mut running = vec![0_u64];
-            for (index, &kind) in kinds.of_layer.iter().enumerate() {
-                running.push(running[index].saturating_add(sizes[kind]));
-            }
-            WeightBytes {
-                running,
-                spare_slots: most(&|rank| weigher.spare_slots(rank)),
-                embedding: most(&|rank| weigher.embedding(rank)),
-                head: most(&|rank| weigher.head(rank)),
-                tower: of_towers(&|rank| weigher.tower(rank)),
-                draft: [false, true].map(|is_first| most(&|rank| weigher.draft(rank, is_first))),
-            }
-        });
+        let work = |weigher: Weigher<'_>, tokens| {
+            // The first rank has the larger part of whatever divides unevenly.
+            let rank = ranks().next().unwrap_or(StageRank::ALONE);
+            let mut work = kinds.running(|layer| weigher.layer_read(layer, rank, tokens));
+            work[model.layers.len()] = work[model.layers.len()].saturating_add(weigher.ending_read(rank, tokens));
+            work
+        };
+        let weigh = |weigher: Weigher<'_>, work| WeightBytes {
+            running: kinds.running(|layer| most(&|rank| weigher.layer(layer, rank))),
+            work,
+            spare_slots: most(&|rank| weigher.spare_slots(rank)),
+            embedding: most(&|rank| weigher.embedding(rank)),
+            head: most(&|rank| weigher.head(rank)),
+            tower: of_towers(&|rank| weigher.tower(rank)),
+            draft: [false, true].map(|is_first| most(&|rank| weigher.draft(rank, is_first))),
+        };
+        // A CPU's batch takes as long as its multiplications, however the weights are stored.
+        let OnEach { cpu, gpu } = weighers(model, options);
+        let weights = OnEach {
+            cpu: weigh(cpu, work(model.in_values(), 1)),
+            gpu: weigh(gpu, work(model.on_gpu(), GPU_BATCH_TOKENS)),
+        };
 
         let with_kv = model.layers.iter().find(|layer| layer.kv_values(StageRank::ALONE) > 0);
         let (tp, mixer) = (split.tp as usize, &with_kv.unwrap_or(&model.layers[0]).mixer);
@@ -278,81 +278,4 @@ fn activations(model: &Architecture, layers: &[&Layer], layout: StageLayout) -> 
     }
     let dense = 3 * dense_widths.into_iter().sum::<usize>();
     (3 * model.hidden_size + (attention + dense) / layout.attention_ranks() + routed) as u64
-}
-
-impl Costs<'_> {
-    /// The bytes that a worker has for weights and KV.
-    pub fn budget(&self, worker: &Worker) -> u64 {
-        let usable = ((worker.memory as f64 * self.utilization) as u64).saturating_sub(self.reserve);
-        worker.memory_cap.map_or(usable, |cap| cap.min(usable))
-    }
-
-    pub fn layers(&self) -> usize {
-        self.running.0.len() - 1
-    }
-
-    /// With the vision tower and the draft.
-    pub fn tables(&self, is_first: bool, is_last: bool) -> u64 {
-        let WeightBytes { embedding, head, tower, draft, .. } = *self.weights;
-        let tables = match (is_first, is_last) {
-            (true, true) if !self.width.is_tied => embedding + head,
-            (_, true) => head,
-            (true, false) => embedding,
-            (false, false) => 0,
-        };
-        tables
-            + u64::from(is_last) * draft[usize::from(is_first)]
-            + if is_first { tower + self.working_bytes } else { 0 }
-    }
-
-    /// The weights of these layers, with spare slots if they have experts, and their pools for this many tokens.
-    pub fn layers_with(&self, layers: Range<usize>, tokens: u64) -> u64 {
-        let (before, after) = (&self.running.0[layers.start], &self.running.0[layers.end]);
-        let spare = if after.with_experts > before.with_experts { self.weights.spare_slots } else { 0 };
-        let pools = self.pools(after.kv_rows - before.kv_rows, after.state_bytes - before.state_bytes, tokens);
-        let weights = self.running.1[layers.end] - self.running.1[layers.start];
-        weights.saturating_add(spare).saturating_add(pools)
-    }
-
-    fn pools(&self, kv_rows: u64, state_bytes: u64, tokens: u64) -> u64 {
-        let kv = tokens.saturating_mul(self.kv_per_layer * kv_rows);
-        match state_bytes {
-            0 => kv,
-            _ => kv.saturating_add(tokens.div_ceil(TOKENS_A_STATE).min(self.most_states).saturating_mul(state_bytes)),
-        }
-    }
-
-    /// The most tokens for which the pools of these layers fit `bytes`.
-    pub fn tokens_within(&self, layers: &Range<usize>, bytes: u64) -> u64 {
-        let (before, after) = (&self.running.0[layers.start], &self.running.0[layers.end]);
-        let (kv_rows, state_bytes) = (after.kv_rows - before.kv_rows, after.state_bytes - before.state_bytes);
-        let most = bytes.checked_div(kv_rows * self.kv_per_layer).unwrap_or(u32::MAX.into());
-        if state_bytes == 0 {
-            most
-        } else {
-            highest(0, most, |tokens| self.pools(kv_rows, state_bytes, tokens) <= bytes)
-        }
-    }
-
-    /// The same for an average layer, without the spare slots.
-    pub fn mean_layer_with(&self, tokens: u64) -> u64 {
-        let layers = self.layers();
-        let Sums { kv_rows, state_bytes, .. } = self.running.0[layers];
-        let pools = self.pools(kv_rows, state_bytes, tokens) / layers as u64;
-        (self.running.1[layers] / layers as u64).saturating_add(pools).max(1)
-    }
-
-    /// The boundary between layers that has nearest to `count` average layers' weights before it.
-    pub fn boundary(&self, count: u64) -> usize {
-        let running = self.running.1;
-        let wanted = (running[self.layers()] / self.layers() as u64).saturating_mul(count);
-        let after = running.partition_point(|&bytes| bytes < wanted).clamp(1, self.layers());
-        after - usize::from(wanted.abs_diff(running[after - 1]) < wanted.abs_diff(running[after]))
-    }
-
-    pub fn weights(&self, layers: &Range<usize>) -> u64 {
-        let tables = self.tables(layers.start == 0, layers.end == self.layers());
-        let working_bytes = if layers.start == 0 { self.working_bytes } else { 0 };
-        self.layers_with(layers.clone(), 0).saturating_add(tables - working_bytes)
-    }
 }

@@ -4,7 +4,7 @@ use super::bytes::channels;
 use super::{Shard, StageRank, TensorRank};
 use crate::{
     Architecture, Block, Dense, Dtype, ExpertParameters, Experts, Layer, Mixer, Norm, NormSpan, Packing, Parameter,
-    Projection, Vision,
+    Projection, Routing, Vision,
 };
 
 /// A GPU has a scale and an offset for at least every so many columns, except for 8 bits with a scale for each row.
@@ -98,6 +98,26 @@ impl Weigher<'_> {
         let small = self.whole(layer.norms().flat_map(Norm::parameters).chain(layer.gates.iter().flatten()));
         let adapters = self.adapter_bytes * layer.adapter_values(rank.tensor());
         small + self.mixer(&layer.mixer, rank.tensor()) + dense + experts + adapters
+    }
+
+    /// What a step of `tokens` is expected to read of a layer: of its experts, only those that some token chooses.
+    pub fn layer_read(self, layer: &Layer, rank: StageRank, tokens: i32) -> u64 {
+        let unread = layer.experts().map_or(0, |experts| {
+            let Routing { experts: count, chosen, .. } = experts.routing;
+            let held = rank.layout().slots_per_layer(count) as u64 * self.slot(experts, rank);
+            (held as f64 * (1.0 - chosen as f64 / count as f64).powi(tokens)) as u64
+        });
+        self.layer(layer, rank).saturating_sub(unread)
+    }
+
+    /// What such a step reads after the last layer: the head, and one pass of any draft with the head that it uses.
+    pub fn ending_read(self, rank: StageRank, tokens: i32) -> u64 {
+        let draft = self.model.draft.as_ref().map_or(0, |draft| {
+            let own = Weigher { model: &draft.model, ..self };
+            let layers: u64 = draft.model.layers.iter().map(|layer| own.layer_read(layer, rank, tokens)).sum();
+            layers + own.whole(draft.projection.parameters()) + if draft.has_own_head { own } else { self }.head(rank)
+        });
+        self.head(rank) + draft
     }
 
     pub fn embedding(self, rank: StageRank) -> u64 {

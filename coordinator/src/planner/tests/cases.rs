@@ -23,7 +23,7 @@ fn unpinned(layers: usize, hosts: &[(usize, u64)]) -> World {
     world(layers, ModelOptions::default(), hosts)
 }
 
-fn layer_counts(world: &World) -> Vec<usize> {
+pub fn layer_counts(world: &World) -> Vec<usize> {
     world.replicas[0].placement.layout.stages.iter().map(|layers| layers.len()).collect()
 }
 
@@ -45,8 +45,8 @@ fn a_pinned_tensor_group_crosses_hosts_only_if_it_must() {
 #[test]
 fn layers_follow_memory_and_speed() {
     let two_stages = || pinning(None, Some(2), None);
-    assert_eq!(layer_counts(&world(32, two_stages(), &[(1, 80), (1, 80)])), [16, 16]);
-    assert_eq!(layer_counts(&world(32, pinning(None, Some(4), None), &[(1, 80); 4])), [7, 9, 9, 7]);
+    assert_eq!(layer_counts(&world(32, two_stages(), &[(1, 80), (1, 80)])), [17, 15]);
+    assert_eq!(layer_counts(&world(32, pinning(None, Some(4), None), &[(1, 80); 4])), [8, 9, 9, 6]);
 
     let unequal = unpinned(80, &[(1, 141), (1, 48)]);
     assert_eq!(unequal.drawing("m"), ["b0 | a0"]);
@@ -56,7 +56,7 @@ fn layers_follow_memory_and_speed() {
     mixed.add_gpus("a", 1, 80)[0].speed = 3.0;
     mixed.add_gpus("b", 1, 80);
     mixed.settle();
-    assert_eq!((mixed.drawing("m"), layer_counts(&mixed)), (vec!["a0 | b0".into()], vec![25, 7]));
+    assert_eq!((mixed.drawing("m"), layer_counts(&mixed)), (vec!["a0 | b0".into()], vec![26, 6]));
 }
 
 #[test]

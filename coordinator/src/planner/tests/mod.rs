@@ -1,5 +1,6 @@
 mod adapters;
 mod cases;
+mod cuts;
 mod encoders;
 mod experts;
 mod machine;
