@@ -4,15 +4,16 @@ use std::rc::Rc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::catalog;
 use super::device::Device;
 use super::kernel::{Launch, Module};
 use super::memory::{Address, DeviceBuffer};
 use super::product::Product;
 use super::rowwise::GateArgument;
+use super::step::Staged;
 use super::tensors::Tensor;
 use super::tuning::MAX_STREAMED_TOKENS;
-use crate::{AdapterShape, AdapterSlot, Batch, Error, Gate, LowRank, Result};
+use super::{CudaBackend, catalog};
+use crate::{AdapterShape, AdapterSlot, Batch, Error, Gate, Linear, LowRank, Result};
 
 const TILE_ROWS: usize = 16;
 const BLOCK_COLUMNS: usize = 1024;
@@ -144,7 +145,7 @@ impl AdapterKernels {
     }
 
     /// Starts on the updates of `product`, which may run before they are finished.
-    pub fn start<'a>(
+    fn start<'a>(
         &'a self,
         (tiles, count): (Address, usize),
         adapters: &Adapters,
@@ -180,6 +181,17 @@ impl AdapterKernels {
         unsafe { self.module.launch(c"narrow_input", launch, &arguments) }?;
         Ok(Started { module: &self.module, tiles: count, arguments })
     }
+}
+
+/// None where the step or the projection has no adapters.
+pub fn start_updates<'a>(
+    kernels: &'a Option<AdapterKernels>,
+    staged: &Staged,
+    linear: &Linear<CudaBackend>,
+    product: Product<'_>,
+) -> Result<Option<Started<'a>>> {
+    let needed = kernels.as_ref().zip(staged.adapter_tiles).zip(linear.adapters.as_ref());
+    needed.map(|((kernels, tiles), adapters)| kernels.start(tiles, adapters, product)).transpose()
 }
 
 pub struct Started<'a> {

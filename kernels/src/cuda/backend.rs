@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::adapters::{AdapterKernels, Adapters, Started};
+use super::adapters::{AdapterKernels, Adapters, start_updates};
 use super::attention::{self, HeadAttention, KvPool, Operands};
 use super::delta::{Delta, StatePool};
 use super::device::{Device, Event, Graph};
@@ -29,7 +29,7 @@ use crate::{
     AdapterShape, AdapterSlot, AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Dtype,
     Exchange, ExchangeTime, Expansion, ExpertCounts, ExpertShape, ExpertWeights, Gate, HeldExpert, Inspect,
     LatentInputs, LatentShape, Linear, LowRank, MAX_DRAFTS, Memory, Norm, Overlay, Reach, Residual, Result, RopeShape,
-    RowOrder, Sampled, Slot, StateId, StepTicket, StoredBlock, Update, WeightBlock, WideNorm,
+    RowOrder, Sampled, Slot, StateId, StepTicket, Update, WeightBlock, WideNorm,
 };
 
 const LARGEST_GRAPH: usize = 512;
@@ -55,17 +55,6 @@ pub struct CudaBackend {
 pub enum Attention {
     Heads(Box<HeadAttention>),
     Latent(Box<LatentAttention>),
-}
-
-/// None where the step or the projection has no adapters.
-fn start_updates<'a>(
-    kernels: &'a Option<AdapterKernels>,
-    staged: &Staged,
-    linear: &Linear<CudaBackend>,
-    product: Product<'_>,
-) -> Result<Option<Started<'a>>> {
-    let needed = kernels.as_ref().zip(staged.adapter_tiles).zip(linear.adapters.as_ref());
-    needed.map(|((kernels, tiles), adapters)| kernels.start(tiles, adapters, product)).transpose()
 }
 
 impl Attention {
@@ -325,7 +314,7 @@ impl Backend for CudaBackend {
     }
 
     fn begin(&mut self, batch: &Batch<'_>) -> Result<()> {
-        self.products.shapes_recur = batch.graph_size.is_some();
+        self.products.shapes_recur = batch.graph_size.is_some_and(|size| self.graph_sizes().contains(&size));
         self.staged = self.staging.begin(|writer, places| {
             let staged = self.planner.stage(batch, writer)?;
             self.sampler.stage(&batch.outputs, writer, places).map(|()| staged)
@@ -339,22 +328,7 @@ impl Backend for CudaBackend {
     }
 
     fn overlay(&mut self, overlays: &[Overlay<'_>], update: Update, hidden: &mut Tensor) -> Result<()> {
-        for &Overlay { first_row, values } in overlays {
-            assert!(first_row + values.rows <= hidden.rows);
-            if update == Update::Replace {
-                self.uploader.copy(&values, hidden, first_row)?;
-                continue;
-            }
-            let at_once = Rearranger::parcel_rows(hidden.row_bytes());
-            for first in (0..values.rows).step_by(at_once) {
-                let bytes = &values.bytes[first * values.row_stride * values.dtype.bytes()..];
-                let part = StoredBlock { bytes, rows: at_once.min(values.rows - first), ..values };
-                self.rearranger.parcel.resize(part.rows, hidden.width)?;
-                self.uploader.copy(&part, &self.rearranger.parcel, 0)?;
-                self.rearranger.add_rows(&self.rearranger.parcel, hidden, first_row + first)?;
-            }
-        }
-        Ok(())
+        overlays.iter().try_for_each(|&overlay| self.rearranger.overlay(&mut self.uploader, overlay, update, hidden))
     }
 
     fn normalise(&mut self, hidden: &Tensor, norm: &Norm<Self>, out: &mut Normed) -> Result<()> {

@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use super::compile::{Program, Source, source};
 use crate::{
-    AttentionShape, CacheFormat, DeltaShape, Dtype, ExpertGroups, LatentShape, PAGE_TOKENS, Reach, Result, Routing,
-    Scoring, SparseBlocks,
+    AttentionShape, CacheFormat, DeltaShape, Dtype, ExpertGroups, LatentShape, MAX_DRAFTS, PAGE_TOKENS, Reach, Result,
+    Routing, Scoring, SparseBlocks,
 };
 
 /// Tokens and weight rows in one block of the streamed product.
@@ -123,7 +123,7 @@ impl AttentionKind {
 
     /// Whether prompts take Hopper's kernel, whose blocks stay resident.
     pub fn is_resident(&self) -> bool {
-        self.hopper && padded_head_size(&self.shape).is_power_of_two() && !self.is_narrow()
+        self.hopper && padded_head_size(&self.shape).is_power_of_two()
     }
 
     pub fn prompt(&self) -> Blocked {
@@ -135,8 +135,9 @@ impl AttentionKind {
                 128 => (2, 8, 2),
                 _ => (2, 5, 1),
             };
+            let widened_page_bytes = 2 * PAGE_TOKENS * padded * 2;
             let sizes = [("STAGES", stages), ("PAGES", pages), ("QUERY_BUFFERS", query_buffers)];
-            let shared_bytes = query_buffers * query_bytes + stages * pages * page_bytes + ALIGNMENT_SLACK;
+            let shared_bytes = query_buffers * query_bytes + stages * pages * widened_page_bytes + ALIGNMENT_SLACK;
             Blocked { program: self.program(source!("prompt_attention_hopper.cu"), &sizes), threads: 384, shared_bytes }
         } else {
             let stage_pages = if padded <= 128 { 4 } else { 1 };
@@ -148,6 +149,8 @@ impl AttentionKind {
 
 /// Tokens in one chunk of the delta net.
 pub const DELTA_CHUNK: usize = 64;
+/// The updates that a state's log holds: at least a token and its drafts.
+pub const DELTA_LOG: usize = MAX_DRAFTS + 1;
 
 fn delta(source: &'static Source, dtype: Dtype, shape: &DeltaShape, more: &[(&'static str, usize)]) -> Program {
     let sizes = [
@@ -156,6 +159,7 @@ fn delta(source: &'static Source, dtype: Dtype, shape: &DeltaShape, more: &[(&'s
         ("KEY_SIZE", shape.key_size),
         ("VALUE_SIZE", shape.value_size),
         ("TAPS", shape.taps),
+        ("LOGGED", DELTA_LOG),
     ];
     program(source, dtype, &[&sizes, more].concat())
 }
@@ -164,22 +168,39 @@ pub fn delta_token(dtype: Dtype, shape: &DeltaShape, ring: usize, tokens: usize)
     delta(source!("delta_token.cu"), dtype, shape, &[("RING", ring), ("TOKENS", tokens)])
 }
 
-/// The blocks of `delta_chunks.cu`, with their shared memory.
-#[derive(Clone, Copy)]
+/// `delta_chunks.cu`, and the blocks of its kernels.
 pub struct DeltaChunks {
+    pub program: Program,
     pub solve_bytes: usize,
-    pub scan_warps: usize,
-    pub scan_bytes: usize,
+    /// Hopper's, in place of that program's.
+    pub own_scan: Option<Program>,
+    pub scan: ScanBlock,
 }
 
-pub fn delta_chunks(dtype: Dtype, shape: &DeltaShape, ring: usize, hopper: bool) -> (Program, DeltaChunks) {
+#[derive(Clone, Copy)]
+pub struct ScanBlock {
+    pub values: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+pub fn delta_chunks(dtype: Dtype, shape: &DeltaShape, ring: usize, hopper: bool) -> DeltaChunks {
     let tile = |width: usize| DELTA_CHUNK * (2 * width + 16);
-    let (scan_warps, stages) = ((shape.value_size / 16).min(4), if hopper { 2 } else { 1 });
-    let stage_bytes = 2 * tile(shape.key_size) + tile(2 * DELTA_CHUNK) + tile(16 * scan_warps) + 4 * DELTA_CHUNK;
-    let solve_bytes = (2 * tile(shape.key_size)).max(tile(2 * DELTA_CHUNK));
-    let program =
-        delta(source!("delta_chunks.cu"), dtype, shape, &[("RING", ring), ("WARPS", scan_warps), ("STAGES", stages)]);
-    (program, DeltaChunks { solve_bytes, scan_warps, scan_bytes: stages * stage_bytes })
+    let (values, stages) = (shape.value_size.min(64), if hopper { 2 } else { 1 });
+    let sizes = [("RING", ring), ("WARPS", values / 16), ("STAGES", stages)];
+    let has_own_scan = hopper && shape.key_size == 128 && values == 64;
+    let (threads, shared_bytes) = if has_own_scan {
+        let stage_bytes = 3 * DELTA_CHUNK * 128 * 2 + tile(values) + 8 * DELTA_CHUNK;
+        (256, 3 * stage_bytes.next_multiple_of(1024) + ALIGNMENT_SLACK)
+    } else {
+        (2 * values, stages * (2 * tile(shape.key_size) + tile(2 * DELTA_CHUNK) + tile(values) + 4 * DELTA_CHUNK))
+    };
+    DeltaChunks {
+        program: delta(source!("delta_chunks.cu"), dtype, shape, &sizes),
+        solve_bytes: (2 * tile(shape.key_size)).max(tile(2 * DELTA_CHUNK)),
+        own_scan: has_own_scan.then(|| delta(source!("delta_scan_hopper.cu"), dtype, shape, &sizes[..1])),
+        scan: ScanBlock { values, threads, shared_bytes },
+    }
 }
 
 /// The teams of four warps in a block of latent attention while decoding; each takes 16 heads.
@@ -287,20 +308,22 @@ pub fn compile_catalog(capability: u32) -> Result<usize> {
         let sparse = Reach::Blocks(SparseBlocks { tokens: 64, local: 16, stride: 8, head_step: 1, first_head: 0 });
         let heads = |query, kv, size, reach| AttentionShape { reach, ..AttentionShape::plain(query, kv, size) };
         let gated = AttentionShape { rope_size: 64, gated: true, ..heads(2, 2, 256, Reach::All) };
-        let narrow = AttentionShape { cache: CacheFormat::Fp8, ..heads(2, 1, 192, Reach::All) };
+        let narrow =
+            AttentionShape { cache: CacheFormat::Fp8, ..heads(2, 1, if plain { 128 } else { 192 }, Reach::All) };
         let tokens = if plain { 1 } else { 5 };
         let shapes = match plain {
-            true => [heads(32, 8, 128, Reach::All), heads(14, 2, 64, sparse), gated],
-            false => [heads(20, 1, 80, Reach::Chunk(32)), heads(32, 8, 128, Reach::Cross), narrow],
+            true => vec![heads(32, 8, 128, Reach::All), heads(14, 2, 64, sparse), gated, narrow],
+            false => vec![heads(20, 1, 80, Reach::Chunk(32)), heads(32, 8, 128, Reach::Cross), narrow],
         };
-        for kind in shapes.map(|shape| AttentionKind { dtype, shape, within_sheets: false, hopper }) {
+        for kind in shapes.into_iter().map(|shape| AttentionKind { dtype, shape, within_sheets: false, hopper }) {
             programs.extend([kind.decode(tokens), kind.store(), kind.prompt()].map(|kernel| kernel.program));
         }
         let sheet = AttentionKind { dtype, shape: heads(16, 16, 72, Reach::Cross), within_sheets: true, hopper };
         programs.extend([sheet.store().program, sheet.prompt().program]);
         let (key_size, value_size) = if plain { (128, 128) } else { (16, 32) };
         let delta = DeltaShape { key_heads: 2, value_heads: 6, key_size, value_size, taps: 4 };
-        programs.extend([delta_token(dtype, &delta, 8, tokens), delta_chunks(dtype, &delta, 8, hopper).0]);
+        let DeltaChunks { program, own_scan, .. } = delta_chunks(dtype, &delta, 8, hopper);
+        programs.extend([delta_token(dtype, &delta, 8, tokens), program].into_iter().chain(own_scan));
     }
     programs.par_iter().try_for_each(|program| program.compile(capability).map(drop))?;
     Ok(programs.len())

@@ -26,7 +26,7 @@ macro_rules! source {
 }
 pub(super) use source;
 
-const HEADERS: [&Source; 12] = [
+const HEADERS: [&Source; 13] = [
     source!("attention.cuh"),
     source!("common.cuh"),
     source!("delta.cuh"),
@@ -37,6 +37,7 @@ const HEADERS: [&Source; 12] = [
     source!("packed.cuh"),
     source!("packed_product.cuh"),
     source!("paged.cuh"),
+    source!("streaming.cuh"),
     source!("warp_attention.cuh"),
     source!("warp_product.cuh"),
 ];

@@ -6,19 +6,18 @@ use std::rc::Rc;
 use bytemuck::{Pod, Zeroable};
 
 use super::CudaBackend;
-use super::catalog::{self, DELTA_CHUNK, DeltaChunks};
+use super::catalog::{self, DELTA_CHUNK, DELTA_LOG, DeltaChunks, ScanBlock};
 use super::device::Device;
 use super::kernel::{Launch, Module};
 use super::memory::{Address, DeviceBuffer};
 use super::staging::Writer;
 use super::tensors::Tensor;
-use crate::{Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Error, MAX_DRAFTS, Result, StateId};
+use crate::{Batch, Capacity, DeltaShape, DeltaWeights, Dtype, Error, Result, StateId};
 
 /// `convolve` and `gate_heads` give a block a quarter of a chunk, and this many columns.
 const PIECES: usize = 4;
 const BLOCK_COLUMNS: usize = 1024;
 /// As `Log` in `delta.cuh`, where the position and each decay take four words.
-const LOGGED_UPDATES: usize = MAX_DRAFTS + 1;
 const LOG_PADDING: usize = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -117,7 +116,9 @@ pub struct Delta {
     /// For spans with drafts.
     short_span: Option<Module>,
     chunks: Module,
-    blocks: DeltaChunks,
+    own_scan: Option<Module>,
+    solve_bytes: usize,
+    scan: ScanBlock,
     mixed: Tensor,
     solved: Tensor,
     fading: Tensor,
@@ -140,7 +141,8 @@ impl Delta {
             )));
         }
         let ring = taps + drafts;
-        let (program, blocks) = catalog::delta_chunks(device.dtype, &shape, ring, hopper);
+        let DeltaChunks { program, solve_bytes, own_scan, scan } =
+            catalog::delta_chunks(device.dtype, &shape, ring, hopper);
         let decoding = |tokens| Module::new(device, catalog::delta_token(device.dtype, &shape, ring, tokens));
         Ok(Self {
             shape,
@@ -148,7 +150,9 @@ impl Delta {
             token: decoding(1),
             short_span: (drafts > 0).then(|| decoding(1 + drafts)),
             chunks: Module::new(device, program),
-            blocks,
+            own_scan: own_scan.map(|program| Module::new(device, program)),
+            solve_bytes,
+            scan,
             mixed: Tensor::zeroed(device, device.dtype, tokens, shape.channels())?,
             solved: Tensor::zeroed(device, device.dtype, tokens, value_heads * 2 * DELTA_CHUNK)?,
             fading: Tensor::zeroed(device, Dtype::F32, tokens, value_heads)?,
@@ -157,7 +161,7 @@ impl Delta {
 
     pub(super) fn state_bytes(&self) -> usize {
         let shape = &self.shape;
-        let log = LOG_PADDING + LOGGED_UPDATES * (shape.key_size + shape.value_size + LOG_PADDING);
+        let log = LOG_PADDING + DELTA_LOG * (shape.key_size + shape.value_size + LOG_PADDING);
         shape.value_heads * (shape.key_size * shape.value_size + log) * size_of::<f32>()
             + self.ring * self.mixed.row_bytes()
     }
@@ -203,11 +207,11 @@ impl Delta {
         }
         let ((spans, count @ 1..), (_, chunks)) = (work.longer, work.chunks) else { return Ok(()) };
         let by_pieces = |columns: usize| Launch::new([PIECES * chunks, columns.div_ceil(BLOCK_COLUMNS), 1], 128);
-        let DeltaChunks { solve_bytes, scan_warps, scan_bytes } = self.blocks;
-        let scan = Launch::new([out.width / (16 * scan_warps), count, 1], 32 * scan_warps).shared(scan_bytes);
+        let ScanBlock { values, threads, shared_bytes } = self.scan;
+        let scan = Launch::new([out.width / values, count, 1], threads).shared(shared_bytes);
         run(&self.chunks, c"convolve", by_pieces(shape.channels()), spans)?;
-        run(&self.chunks, c"solve", Launch::new([shape.value_heads, chunks, 1], 128).shared(solve_bytes), spans)?;
-        run(&self.chunks, c"scan", scan, spans)?;
+        run(&self.chunks, c"solve", Launch::new([shape.value_heads, chunks, 1], 128).shared(self.solve_bytes), spans)?;
+        run(self.own_scan.as_ref().unwrap_or(&self.chunks), c"scan", scan, spans)?;
         run(&self.chunks, c"gate_heads", by_pieces(out.width), spans)
     }
 }

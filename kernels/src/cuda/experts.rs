@@ -42,6 +42,7 @@ pub struct Experts {
     /// Of the layer in progress, and how many ranks returned parts if it was exchanged.
     own: OwnRows,
     parts: Option<usize>,
+    has_run: bool,
 }
 
 impl Experts {
@@ -63,6 +64,7 @@ impl Experts {
             exchanged: (shape.sources > 1).then(exchanged).transpose()?,
             own: OwnRows::default(),
             parts: None,
+            has_run: false,
         })
     }
 
@@ -79,7 +81,17 @@ impl Experts {
         }
     }
 
+    /// The first step is a warm-up, and leaves nothing to load or allocate while serving.
+    fn settle(&mut self, products: &Products) -> Result<()> {
+        match &mut self.slots {
+            _ if std::mem::replace(&mut self.has_run, true) => Ok(()),
+            Slots::Plain(slots) => slots.load_kernels(),
+            Slots::Packed(slots) => slots.settle(&products.packed),
+        }
+    }
+
     pub(super) fn run(&mut self, products: &mut Products, router: &Router, input: &Normed, own: OwnRows) -> Result<()> {
+        self.settle(products)?;
         (self.own, self.parts) = (own, None);
         self.compute(
             products,
@@ -98,6 +110,7 @@ impl Experts {
         own: OwnRows,
         Exchange { group, rows }: Exchange<'_, CudaBackend>,
     ) -> Result<()> {
+        self.settle(products)?;
         let Some(Exchanged { rows: all, returned }) = &self.exchanged else {
             return self.run(products, router, input, own);
         };
@@ -143,7 +156,6 @@ impl Experts {
         let (input, packed, tuning) = (sorted.unwrap_or(values), &products.packed, &products.tuning.packed);
         match &self.slots {
             Slots::Plain(slots) => {
-                slots.load_kernels()?;
                 slots.run(self.dispatch.route(router, tokens, slots.kernel_for(room), sorted)?, input, &self.pairs)
             }
             Slots::Packed(slots) => {

@@ -8,7 +8,8 @@ use super::kernel::Module;
 use super::memory::Address;
 use super::rowwise::row_launch;
 use super::tensors::Tensor;
-use crate::{Activation, Columns, Dtype, Result, Tap, Update};
+use super::upload::Uploader;
+use crate::{Activation, Columns, Dtype, Overlay, Result, StoredBlock, Tap, Update};
 
 /// What comes from the host passes through this much device memory, a part at a time.
 const PARCEL_BYTES: usize = 8 << 20;
@@ -58,6 +59,28 @@ impl Rearranger {
         for (first, part) in (0..).step_by(at_once).zip(taps.chunks(at_once * taps_a_row)) {
             self.parcel.buffer.write(0, part)?;
             self.mix(from, (self.parcel.address(), taps_a_row), update, out, (first, part.len() / taps_a_row))?;
+        }
+        Ok(())
+    }
+
+    pub fn overlay(
+        &mut self,
+        uploader: &mut Uploader,
+        Overlay { first_row, values }: Overlay<'_>,
+        update: Update,
+        out: &Tensor,
+    ) -> Result<()> {
+        assert!(first_row + values.rows <= out.rows);
+        if update == Update::Replace {
+            return uploader.copy(&values, out, first_row);
+        }
+        let at_once = Self::parcel_rows(out.row_bytes());
+        for first in (0..values.rows).step_by(at_once) {
+            let bytes = &values.bytes[first * values.row_stride * values.dtype.bytes()..];
+            let part = StoredBlock { bytes, rows: at_once.min(values.rows - first), ..values };
+            self.parcel.resize(part.rows, out.width)?;
+            uploader.copy(&part, &self.parcel, 0)?;
+            self.add_rows(&self.parcel, out, first_row + first)?;
         }
         Ok(())
     }

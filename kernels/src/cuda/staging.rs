@@ -9,22 +9,26 @@ use super::memory::{Address, DeviceBuffer, HostBuffer};
 use super::sampler::{self, ResultPlace};
 use crate::{Error, Result, Sampled, StepTicket};
 
+/// The room on the device is for every sequence at the longest context. Few steps need more than this, and one that
+/// does is copied from ordinary memory, which waits for the step before.
+const MOST_PINNED_BYTES: usize = 4 << 20;
+
 /// Appends arrays to a step's metadata. Arrays of the same lengths in the same order get the same addresses in
 /// every step, which is what lets a graph find them.
 pub struct Writer<'a> {
-    bytes: &'a mut [u8],
-    used: usize,
-    base: Address,
+    bytes: &'a mut Vec<u8>,
+    to: &'a DeviceBuffer,
 }
 
 impl Writer<'_> {
     pub fn array<T: Pod>(&mut self, values: &[T]) -> Result<Address> {
-        let (start, values) = (self.used.next_multiple_of(16), bytemuck::cast_slice(values));
-        self.used = start + values.len();
-        let room = self.bytes.get_mut(start..self.used);
-        room.ok_or_else(|| Error::Unsupported("a step is larger than the back end's capacity".into()))?
-            .copy_from_slice(values);
-        Ok(self.base + start as u64)
+        let start = self.bytes.len().next_multiple_of(16);
+        if start + size_of_val(values) > self.to.bytes {
+            return Err(Error::Unsupported("a step is larger than the back end's capacity".into()));
+        }
+        self.bytes.resize(start, 0);
+        self.bytes.extend_from_slice(bytemuck::cast_slice(values));
+        Ok(self.to.address + start as u64)
     }
 }
 
@@ -38,6 +42,7 @@ struct Lane {
 
 pub struct Staging {
     on_device: DeviceBuffer,
+    written: Vec<u8>,
     lanes: Vec<Lane>,
     /// The step being built.
     current: StepTicket,
@@ -46,12 +51,19 @@ pub struct Staging {
 impl Staging {
     pub fn new(device: &Rc<Device>, lanes: usize, metadata_bytes: usize, result_bytes: usize) -> Result<Self> {
         let lane = |_| {
-            let (metadata, results) =
-                (HostBuffer::new(device, metadata_bytes)?, HostBuffer::new(device, result_bytes)?);
+            let (metadata, results) = (
+                HostBuffer::new(device, metadata_bytes.min(MOST_PINNED_BYTES))?,
+                HostBuffer::new(device, result_bytes)?,
+            );
             Ok(Lane { metadata, results, places: Vec::new(), done: Event::new(device)? })
         };
         let lanes = (0..lanes).map(lane).collect::<Result<_>>()?;
-        Ok(Self { on_device: DeviceBuffer::zeroed(device, metadata_bytes)?, lanes, current: StepTicket(0) })
+        Ok(Self {
+            on_device: DeviceBuffer::zeroed(device, metadata_bytes)?,
+            written: Vec::new(),
+            lanes,
+            current: StepTicket(0),
+        })
     }
 
     fn lane_of(&self, step: StepTicket) -> usize {
@@ -68,7 +80,7 @@ impl Staging {
         if metadata_bytes > self.on_device.bytes {
             self.on_device = DeviceBuffer::zeroed(device, metadata_bytes)?;
             for lane in &mut self.lanes {
-                lane.metadata = HostBuffer::new(device, metadata_bytes)?;
+                lane.metadata = HostBuffer::new(device, metadata_bytes.min(MOST_PINNED_BYTES))?;
             }
         }
         Ok(())
@@ -80,9 +92,11 @@ impl Staging {
         let lane = &mut self.lanes[lane];
         lane.done.wait()?;
         lane.places.clear();
-        let mut writer = Writer { bytes: lane.metadata.bytes(), used: 0, base: self.on_device.address };
-        let staged = fill(&mut writer, &mut lane.places)?;
-        self.on_device.write(0, &writer.bytes[..writer.used])?;
+        self.written.clear();
+        let staged = fill(&mut Writer { bytes: &mut self.written, to: &self.on_device }, &mut lane.places)?;
+        let mut pinned = lane.metadata.bytes().get_mut(..self.written.len());
+        pinned.iter_mut().for_each(|pinned| pinned.copy_from_slice(&self.written));
+        self.on_device.write(0, pinned.as_deref().unwrap_or(&self.written))?;
         Ok(staged)
     }
 

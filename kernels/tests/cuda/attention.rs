@@ -1,6 +1,6 @@
 use flotilla_kernels::{
-    AttentionShape, Backend, Batch, CacheFormat, CacheScales, Dtype, Input, Inspect, PageId, Reach, RopeShape,
-    Sharpening, Span, SparseBlocks,
+    AttentionShape, Backend, Batch, CacheFormat, CacheScales, Capacity, Dtype, Input, Inspect, PAGE_TOKENS, PageId,
+    Reach, RopeShape, Sharpening, Span, SparseBlocks,
 };
 use half::{bf16, f16};
 
@@ -147,8 +147,63 @@ fn an_fp8_cache_matches_the_cpu() {
     let narrow = |sizes| AttentionShape { cache: CacheFormat::Fp8, ..shape(sizes, Reach::All) };
     // Without rope, so that no key lies on a tie between two levels on only one of the back ends.
     check(narrow([8, 2, 128]), BARE, Dtype::Bf16);
+    check(AttentionShape { reach: Reach::Window(301), ..narrow([14, 2, 64]) }, BARE, Dtype::Bf16);
     check(narrow([7, 1, 72]), BARE, Dtype::F16);
     check(AttentionShape { gated: true, rope_size: 64, ..narrow([2, 1, 256]) }, BARE, Dtype::Bf16);
+}
+
+const FAR: Capacity = Capacity { tokens: 550, sequences: 1, context: 8400, vocabulary: 0 };
+
+/// Grows one long sequence, and decodes a token after each chunk.
+fn decode_far<B: Inspect>(backend: &mut B, shape: AttentionShape) -> Vec<f32> {
+    let (in_width, out_width) = (shape.input_width(), shape.output_width());
+    let attention = backend.attention(shape).unwrap();
+    let pages: Vec<_> = (0..FAR.context.div_ceil(PAGE_TOKENS) as u32).rev().map(PageId).collect();
+    let mut pool = backend.kv_pool(&attention, pages.len()).unwrap();
+    let [mut qkv, mut out] = [in_width, out_width].map(|width| backend.activations(width).unwrap());
+    let (mut position, mut decoded) = (0, Vec::new());
+    while position + 1 + FAR.tokens < FAR.context {
+        for tokens in [FAR.tokens, 1] {
+            backend.write_activations(&mut qkv, &random(position as u64, tokens * in_width, 1.0)).unwrap();
+            let spans = vec![Span::new(Input::Tokens(&[0; FAR.tokens][..tokens]), position, &pages)];
+            backend.begin(&Batch { spans, ..Batch::default() }).unwrap();
+            backend.attend(&attention, None, None, &mut qkv, &mut pool, &mut out).unwrap();
+            finish(backend);
+            position += tokens;
+        }
+        decoded.extend(backend.read_activations(&out, 1).unwrap());
+    }
+    decoded
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sequences_of_up_to_64_shares_match_the_cpu() {
+    let gated = AttentionShape { gated: true, ..shape([4, 1, 256], Reach::All) };
+    for shape in [shape([4, 2, 64], Reach::All), shape([8, 1, 128], Reach::All), gated] {
+        let (actual, expected) =
+            (decode_far(&mut cuda(Dtype::Bf16, FAR, true), shape), decode_far(&mut cpu(FAR), shape));
+        assert_close(&actual, &expected, shape.output_width(), Dtype::Bf16, &format!("{shape:?}"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_step_with_a_million_pages_reaches_the_device() {
+    let (context, window) = (PAGE_TOKENS << 21, Reach::Window(3));
+    let backend = &mut cuda(Dtype::Bf16, Capacity { sequences: 1, context, ..CAPACITY }, true);
+    let attention = backend.attention(shape([1, 1, 64], window)).unwrap();
+    let mut pool = backend.kv_pool(&attention, 1).unwrap();
+    let [mut qkv, mut out] = [192, 64].map(|width| backend.activations(width).unwrap());
+    // With keys of zero, the new value is averaged with the two empty places before it.
+    backend.write_activations(&mut qkv, &[[0.0; 64], [0.0; 64], [3.0; 64]].concat()).unwrap();
+    let pages = vec![PageId(0); context / PAGE_TOKENS];
+    backend
+        .begin(&Batch { spans: vec![Span::new(Input::Tokens(&[0]), context - 1, &pages)], ..Batch::default() })
+        .unwrap();
+    backend.attend(&attention, None, None, &mut qkv, &mut pool, &mut out).unwrap();
+    finish(backend);
+    assert_eq!(backend.read_activations(&out, 1).unwrap(), [1.0; 64]);
 }
 
 #[test]

@@ -122,3 +122,6 @@ DEVICE void await_inputs() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// When a product lets the next kernel start.
+enum Handover : u32 { ON_START, ON_INPUT, ON_LAST_COPY, ON_SUMS };

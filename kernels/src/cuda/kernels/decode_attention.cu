@@ -1,16 +1,57 @@
 // Attention for sequences that add up to TOKENS tokens, with the head norms, rope and the KV write fused in. Bound by
 // reading KV. The queries of one kv head are numbered token by token, and the grid is (kv head x runs of 16 queries,
 // item). Each of a block's WARPS streams its own pages through its own STAGES buffers; where a sequence has several
-// shares, the last block to finish merges them.
+// shares, the last block of each group of them to finish merges the group.
 #include "warp_attention.cuh"
 
 constexpr int QUERIES = GROUP * TOKENS, RUNS = (QUERIES + 15) / 16, RUN_QUERIES = QUERIES < 16 ? QUERIES : 16;
 constexpr int OWN_QUERIES = (RUN_QUERIES + WARPS - 1) / WARPS, OWN_TOKENS = (TOKENS + WARPS - 1) / WARPS;
-// A partial result: the unnormalised output, then its peak and its total.
+// A partial result: the unnormalised output, then two places for its peak and its total. Rounds of merging use those in
+// turn, since many threads read them.
 constexpr int PARTIAL = PADDED + 4;
 static_assert(16 * PARTIAL * 4 <= STAGES * PAGE_BYTES, "a warp's results reuse its buffers");
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const Arguments a) {
+// In merging, a thread takes SPAN quads of one query from up to FAN_IN partial results, and asks for them all at once.
+constexpr int QUADS = HEAD_SIZE / 4, QUADS_A_THREAD = RUN_QUERIES * QUADS / (32 * WARPS);
+constexpr int SPAN = PADDED > 128 && QUADS_A_THREAD >= 4 && QUADS % 4 == 0 ? 4 : QUADS_A_THREAD >= 2 ? 2 : 1, FAN_IN = SPAN == 1 ? 12 : 8;
+
+template <bool IS_SHARED, class T>
+DEVICE T load_partial(const T* from) { return IS_SHARED ? *from : __ldcg(from); }
+
+// `source(index, query)` is a partial result. Calls finish(query, column of each quad, merged quads).
+template <int MOST, bool IS_SHARED, class Source, class Finish>
+DEVICE void merge(int queries, int count, int round, Source source, Finish finish) {
+  constexpr int LANES = QUADS / SPAN;
+  for (int i = threadIdx.x; i < queries * LANES; i += 32 * WARPS) {
+    int columns[SPAN];
+    float4 outs[MOST][SPAN];
+    float2 weights[MOST];
+#pragma unroll
+    for (int k = 0; k < SPAN; ++k) columns[k] = (i % LANES + k * LANES) * 4;
+#pragma unroll
+    for (int j = 0; j < MOST; ++j) {
+      const float* partial = source(min(j, count - 1), i / LANES);
+      weights[j] = load_partial<IS_SHARED>(reinterpret_cast<const float2*>(partial + PADDED) + round % 2);
+#pragma unroll
+      for (int k = 0; k < SPAN; ++k) outs[j][k] = load_partial<IS_SHARED>(reinterpret_cast<const float4*>(partial + columns[k]));
+    }
+    float peak = -INFINITE;
+#pragma unroll
+    for (int j = 0; j < MOST; ++j) peak = fmaxf(peak, weights[j].x);
+    Merged merged[SPAN];
+#pragma unroll
+    for (int k = 0; k < SPAN; ++k) {
+      merged[k].peak = peak;
+#pragma unroll
+      for (int j = 0; j < MOST; ++j)
+        if (j < count) merged[k].add_under_peak(outs[j][k], weights[j]);
+    }
+    finish(i / LANES, columns, merged);
+  }
+}
+
+// The bound on registers leaves room for the next kernel to start beside this one.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, PADDED <= 128 ? 4 : 1) decode_attention(const Arguments a) {
   extern __shared__ __align__(16) char buffers[];
   __shared__ __align__(16) char queries[TILE_BYTES];
   __shared__ __align__(16) element fresh[TOKENS][2][HEAD_SIZE];  // the new keys and values
@@ -128,59 +169,44 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) decode_attention(const 
   }
   __syncthreads();
 
-  constexpr int QUADS = HEAD_SIZE / 4;
-  const auto write = [&](const Merged& merged, int quad) {
-    const int row = item.row + token_of(quad / QUADS), column = head_of(quad / QUADS) * HEAD_SIZE + quad % QUADS * 4;
-    const float2 low = gates_at(a, row, column), high = gates_at(a, row, column + 2);
-    merged.write(a.out + u64(row) * OUT_STRIDE + column, make_float4(low.x, low.y, high.x, high.y));
-  };
   const int first_item = blockIdx.y - item.share;
   const auto partial_of = [&](int share, int query) {
     return a.partials + ((u64(first_item + share) * KV_HEADS + kv_head) * QUERIES + run * 16 + query) * PARTIAL;
   };
-  for (int i = threadIdx.x; i < own_queries * QUADS; i += 32 * WARPS) {
-    const int query = i / QUADS, column = i % QUADS * 4;
-    Merged merged;
+  // This block stands for `covered` shares from `share` on.
+  int share = item.share, covered = 1, round = 0;
+  const auto finish = [&](int query, const int (&columns)[SPAN], const Merged (&merged)[SPAN]) {
+    if (covered < item.shares) {
+      float* partial = partial_of(share, query);
 #pragma unroll
-    for (int other = 0; other < WARPS; ++other) {
-      const float* partial = reinterpret_cast<const float*>(buffers + other * STAGES * PAGE_BYTES) + query * PARTIAL;
-      merged.add(*reinterpret_cast<const float4*>(partial + column), *reinterpret_cast<const float2*>(partial + PADDED));
+      for (int k = 0; k < SPAN; ++k) *reinterpret_cast<float4*>(partial + columns[k]) = merged[k].out;
+      if (columns[0] == 0) reinterpret_cast<float2*>(partial + PADDED)[round % 2] = make_float2(merged[0].peak, merged[0].total);
+      return;
     }
-    if (item.shares == 1) {
-      write(merged, i);
-    } else {
-      float* partial = partial_of(item.share, query);
-      *reinterpret_cast<float4*>(partial + column) = merged.out;
-      if (column == 0) *reinterpret_cast<float2*>(partial + PADDED) = make_float2(merged.peak, merged.total);
-    }
-  }
-  if (item.shares == 1) return;
+    const int row = item.row + token_of(query), head = head_of(query) * HEAD_SIZE;
+    float2 gates[SPAN][2];
+#pragma unroll
+    for (int k = 0; k < 2 * SPAN; ++k) gates[k / 2][k % 2] = gates_at(a, row, head + columns[k / 2] + k % 2 * 2);
+#pragma unroll
+    for (int k = 0; k < SPAN; ++k)
+      merged[k].write(a.out + u64(row) * OUT_STRIDE + head + columns[k], make_float4(gates[k][0].x, gates[k][0].y, gates[k][1].x, gates[k][1].y));
+  };
+  const auto of_warp = [&](int other, int query) { return reinterpret_cast<const float*>(buffers + other * STAGES * PAGE_BYTES) + query * PARTIAL; };
+  merge<WARPS, true>(own_queries, WARPS, 0, of_warp, finish);
 
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    u32 arrived;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(arrived) : "l"(a.arrivals + first_item * gridDim.x + blockIdx.x), "r"(item.shares - 1) : "memory");
-    merges = arrived == item.shares - 1;
-  }
-  __syncthreads();
-  if (!merges) return;
-  for (int i = threadIdx.x; i < own_queries * QUADS; i += 32 * WARPS) {
-    constexpr int AT_ONCE = 16;
-    Merged merged;
-    for (int base = 0; base < item.shares; base += AT_ONCE) {
-      float4 outs[AT_ONCE];
-      float2 weights[AT_ONCE];
-#pragma unroll
-      for (int j = 0; j < AT_ONCE; ++j) {
-        const float* partial = partial_of(min(base + j, item.shares - 1), i / QUADS);
-        outs[j] = __ldcg(reinterpret_cast<const float4*>(partial) + i % QUADS);
-        weights[j] = __ldcg(reinterpret_cast<const float2*>(partial + PADDED));
-      }
-#pragma unroll
-      for (int j = 0; j < AT_ONCE; ++j)
-        if (base + j < item.shares) merged.add(outs[j], weights[j]);
+  while (covered < item.shares) {
+    const int step = covered, earlier_round = round++;
+    covered *= FAN_IN, share -= share % covered;
+    const int members = min(FAN_IN, (item.shares - share + step - 1) / step);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      u32 arrived;
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(arrived) : "l"(a.arrivals + (first_item + share + earlier_round) * gridDim.x + blockIdx.x), "r"(members - 1) : "memory");
+      merges = arrived == members - 1;
     }
-    write(merged, i);
+    __syncthreads();
+    if (!merges) return;
+    merge<FAN_IN, false>(own_queries, members, earlier_round, [&](int member, int query) { return partial_of(share + member * step, query); }, finish);
   }
 }

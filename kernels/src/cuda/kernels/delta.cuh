@@ -1,5 +1,5 @@
 // What the gated delta net's kernels share; `DeltaShape` has the formulas. Compiled for one KEY_HEADS, VALUE_HEADS,
-// KEY_SIZE, VALUE_SIZE, TAPS and RING.
+// KEY_SIZE, VALUE_SIZE, TAPS, RING and LOGGED.
 //
 // A state has three parts:
 // - Each value head's transposed matrix, in float32. A warp owns 16 values with all their keys, stored in the order of
@@ -13,7 +13,6 @@
 constexpr int SHARING = VALUE_HEADS / KEY_HEADS, KEYS_WIDTH = KEY_HEADS * KEY_SIZE, OUT_STRIDE = VALUE_HEADS * VALUE_SIZE;
 constexpr int CHANNELS = 2 * KEYS_WIDTH + OUT_STRIDE, STRENGTHS = CHANNELS + OUT_STRIDE, STEPS = STRENGTHS + VALUE_HEADS;
 constexpr int IN_STRIDE = (STEPS + VALUE_HEADS + 7) / 8 * 8;
-constexpr int LOGGED = 8;
 constexpr float LENGTH_EPSILON = 1e-6f;
 
 // S = decay S + key change'
@@ -38,6 +37,15 @@ struct alignas(16) DeltaSpan {
 
 struct alignas(8) DeltaChunk {
   int span, first_token;
+};
+
+constexpr int CHUNK = 64, SOLVED_STRIDE = VALUE_HEADS * 2 * CHUNK;
+
+struct Chunk {
+  u64 row;
+  int rows;
+
+  DEVICE Chunk(const DeltaSpan& span, int first_token) : row(span.row + first_token), rows(min(CHUNK, span.tokens - first_token)) {}
 };
 
 struct Arguments {
@@ -82,6 +90,13 @@ struct StatePart {
       const float4 four = span.position ? __ldcs(home + 8 * i) : make_float4(0, 0, 0, 0);
       values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
     }
+  }
+
+  static DEVICE StatePart caught_up(const Arguments& a, const DeltaSpan& span, int first_value) {
+    StatePart state(a, span, first_value);
+    const Log& log = log_of(a, span, first_value / VALUE_SIZE);
+    state.catch_up(log.updates, log.pending(span.position), first_value % VALUE_SIZE);
+    return state;
   }
 
   // `first_value` counts within the head.

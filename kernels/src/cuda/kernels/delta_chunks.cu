@@ -8,14 +8,7 @@
 // bandwidth. Only `scan` goes from chunk to chunk, and is bound by the latency of its products.
 #include "delta.cuh"
 
-constexpr int CHUNK = 64, PIECE = 16, SOLVED_STRIDE = VALUE_HEADS * 2 * CHUNK;
-
-struct Chunk {
-  u64 row;
-  int rows;
-
-  DEVICE Chunk(const DeltaSpan& span, int first_token) : row(span.row + first_token), rows(min(CHUNK, span.tokens - first_token)) {}
-};
+constexpr int PIECE = 16;
 
 // A chunk's rows in shared memory. Eight more elements a row spread `ldmatrix` over all banks.
 template <int WIDTH>
@@ -258,9 +251,7 @@ extern "C" __global__ void __launch_bounds__(Stage::THREADS) scan(const Argument
   extern __shared__ __align__(16) char memory[];
   const DeltaSpan span = a.spans[blockIdx.y];
   const int first_value = blockIdx.x * 16 * WARPS, own_value = first_value + threadIdx.x / 32 * 16;
-  StatePart state(a, span, own_value);
-  const Log& log = log_of(a, span, own_value / VALUE_SIZE);
-  state.catch_up(log.updates, log.pending(span.position), own_value % VALUE_SIZE);
+  StatePart state = StatePart::caught_up(a, span, own_value);
   const auto stage_of = [&](int token) { return Stage(memory + token / CHUNK % STAGES * Stage::BYTES); };
   const auto fetch = [&](int token) {
     if (token < span.tokens) stage_of(token).fetch(a, Chunk(span, token), first_value);

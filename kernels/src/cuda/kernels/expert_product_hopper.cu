@@ -98,11 +98,6 @@ DEVICE void multiply_boxes(const Arguments& a, Ring& ring, u32 group, u32 boxes,
   }
 }
 
-DEVICE void store_transposed(u32 address, const u32 (&matrices)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) : "memory");
-}
-
 // A thread has many tokens of one output, so a warpgroup turns 128 tokens at a time in `room`, to write whole rows.
 template <bool GATED, int N>
 DEVICE void write_turned(const ExpertProduct& a, const Tile& tile, u32 first_row, u32 group, char* room, const float (&sums)[N]) {

@@ -17,6 +17,11 @@ struct Barrier {
                  ::"r"(shared_address(this)), "r"(block) : "memory");
   }
 
+  // Once this thread's `copy_async` calls so far are complete.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -100,6 +105,18 @@ DEVICE void pin(float (&registers)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
+// Operands must be complete before the fence that precedes their products.
+template <int N>
+DEVICE void pin_operands(u32 (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+DEVICE void store_transposed(u32 address, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) : "memory");
+}
+
 #define NAMES_4 "%0, %1, %2, %3"
 #define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -146,6 +163,12 @@ DEVICE void partial_product(float (&d)[128], u64 a, u64 b, bool accumulate);
     asm volatile(WGMMA(N) " {" NAMES_##COUNT "}, " OPERANDS ", 1, 1, 1, 1;"              \
                  : VALUES_##COUNT(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
   }
+
+// d[64, 64] (+)= a[64, 16] b[64, 16]^T, with a in registers.
+DEVICE void product_by_rows(float (&d)[32], const u32* a, u64 b, bool accumulate) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0; " WGMMA(64) " {" NAMES_32 "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }"
+               : VALUES_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)));
+}
 
 SHARED_PRODUCT(8, 4, "%4, %5", "%6")
 SHARED_PRODUCT(16, 8, "%8, %9", "%10")

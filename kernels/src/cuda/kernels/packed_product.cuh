@@ -15,7 +15,6 @@ constexpr u32 CONSUMERS = 256, SUM_STRIDE = 2 * BAND_ROWS + 4, BOX_BYTES = TOKEN
 constexpr u32 SQUARE_STRIDE = 64;
 
 enum Ending : u32 { PLAIN, FLOAT32, GATED, RESIDUAL };
-enum Handover : u32 { ON_START, ON_INPUT, ON_LAST_COPY, ON_SUMS };
 
 struct Arguments {
   TensorMap input_map;

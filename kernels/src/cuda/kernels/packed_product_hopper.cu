@@ -5,10 +5,11 @@
 // With FP8_INPUT the input has been rounded to FP8, and the codes are multiplied as they are, at twice the rate. Where
 // each block of columns has its own scale, the sums are kept in units of the current one.
 #include "packed_product.cuh"
+#include "streaming.cuh"
 
 // For the fewest tokens, single warps' products are faster than those of warpgroups.
 constexpr bool LARGE = TOKENS == 256, WARPS = TOKENS == 8;
-constexpr u32 THREADS = CONSUMERS + (LARGE ? 128 : 96), MAX_STAGES = 24;
+constexpr u32 THREADS = CONSUMERS + (LARGE ? 128 : 96);
 constexpr u32 BOXES = FP8_INPUT ? 1 : 2, INPUT_BYTES = BOXES * BOX_BYTES;
 
 // d[64, N] += a b[N, 32 bytes]^T, with a in registers.
@@ -30,62 +31,28 @@ PACKED_PRODUCT(64, 32, "{%32, %33, %34, %35}, %36")
 PACKED_PRODUCT(128, 64, "{%64, %65, %66, %67}, %68")
 PACKED_PRODUCT(256, 128, "{%128, %129, %130, %131}, %132")
 
-// Operands must be complete before the fence that precedes their products.
-template <int N>
-DEVICE void pin_operands(u32 (&registers)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
-}
-
-struct Ring {
-  u32 stage = 0, parity = 0;
-
-  DEVICE void step(u32 stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
-};
-
-struct Stages {
-  Barrier weights_in[MAX_STAGES], input_in[MAX_STAGES], vacated[MAX_STAGES];
-};
-
-// At most `window` stages are on their way, as in `streamed_product.cu`.
 DEVICE void copy_weights(const Arguments& a, const Task& task, u32 memory, Stages& stages) {
   const u64 policy = cache_policy(task.alone);
   const u32 band_bytes = 4 * task.weights.unit_bytes(CODING);
   const char* bands[2] = {task.weights.unit(CODING, task.first_row(a, 0), task.first_block),
                           task.weights.unit(CODING, task.first_row(a, 1), task.first_block)};
-  Ring ring, oldest;
-  for (u32 block = 0; block < task.blocks; ++block, ring.step(a.stages)) {
-    if (block >= a.window) {
-      stages.weights_in[oldest.stage].wait(oldest.parity);
-      oldest.step(a.stages);
-    }
-    if (block >= a.stages) stages.vacated[ring.stage].wait(ring.parity ^ 1);
-    stages.weights_in[ring.stage].arrive_expecting(2 * band_bytes);
+  stages.stream_weights(a.stages, a.window, task.blocks, 2 * band_bytes, [&](u32 block, u32 stage, Barrier& done) {
 #pragma unroll
     for (u32 band = 0; band < 2; ++band)
       asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                   ::"r"(memory + ring.stage * a.stage_bytes + INPUT_BYTES + band * band_bytes), "l"(bands[band] + block * band_bytes),
-                   "r"(band_bytes), "r"(shared_address(&stages.weights_in[ring.stage])), "l"(policy) : "memory");
-  }
+                   ::"r"(memory + stage * a.stage_bytes + INPUT_BYTES + band * band_bytes), "l"(bands[band] + block * band_bytes),
+                   "r"(band_bytes), "r"(shared_address(&done)), "l"(policy) : "memory");
+  });
 }
 
 DEVICE void copy_input(const Arguments& a, const Task& task, u32 memory, Stages& stages) {
   const u64 policy = cache_policy(false);
   a.input_map.prefetch();
-  await_inputs();
-  if (a.handover == ON_INPUT) let_next_kernel_start();
-  Ring ring;
-  for (u32 block = 0; block < task.blocks; ++block, ring.step(a.stages)) {
-    if (block >= a.stages) stages.vacated[ring.stage].wait(ring.parity ^ 1);
-    stages.input_in[ring.stage].arrive_expecting(INPUT_BYTES);
+  stages.stream_input(a.stages, a.handover, task.blocks, INPUT_BYTES, [&](u32 block, u32 stage, Barrier& done) {
 #pragma unroll
     for (u32 box = 0; box < BOXES; ++box)
-      a.input_map.copy_box(memory + ring.stage * a.stage_bytes + box * BOX_BYTES, ((task.first_block + block) * BOXES + box) * 64,
-                           task.first_input, stages.input_in[ring.stage], policy);
-  }
-  if (a.handover == ON_LAST_COPY) let_next_kernel_start();
+      a.input_map.copy_box(memory + stage * a.stage_bytes + box * BOX_BYTES, ((task.first_block + block) * BOXES + box) * 64, task.first_input, done, policy);
+  });
 }
 
 // A scale of zero cannot be a unit of the sums, so one that is too small to matter stands for it.
@@ -153,13 +120,7 @@ extern "C" __global__ void __launch_bounds__(WARPS ? 512 : THREADS, TOKENS <= 32
   __shared__ float scales[TOKENS];
   char* memory = aligned_shared();
   if (a.handover == ON_START) let_next_kernel_start();
-  if (threadIdx.x < a.stages) {
-    stages.weights_in[threadIdx.x].init(1);
-    stages.input_in[threadIdx.x].init(1);
-    stages.vacated[threadIdx.x].init(CONSUMERS / 32);
-    publish_shared();
-  }
-  __syncthreads();
+  stages.init(a.stages, CONSUMERS);
   Task task(a);
   if (!__shfl_sync(WHOLE_WARP, task.tokens, 0)) return;
   task.blocks = __shfl_sync(WHOLE_WARP, task.blocks, 0);

@@ -76,6 +76,13 @@ struct Merged {
     peak = raised;
   }
 
+  // Where `peak` is already the highest of all.
+  DEVICE void add_under_peak(float4 other, float2 peak_and_total) {
+    const float added = exp2_fast(peak_and_total.x - (peak == -INFINITE ? 0.0f : peak));
+    out = make_float4(out.x + other.x * added, out.y + other.y * added, out.z + other.z * added, out.w + other.w * added);
+    total += peak_and_total.y * added;
+  }
+
   DEVICE void write(element* to, float4 factor = {1, 1, 1, 1}) const {
     const float inverse = __fdividef(1.0f, total);
     Packed<4>::store(to, {out.x * inverse * factor.x, out.y * inverse * factor.y, out.z * inverse * factor.z, out.w * inverse * factor.w});

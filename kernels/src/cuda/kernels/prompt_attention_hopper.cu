@@ -1,12 +1,13 @@
 // Attention of prompt tiles over their sequences' pages, on Hopper. Blocks stay resident and take (tile, query head)
 // tasks in turn. One warp copies blocks of PAGES pages; two warpgroups of 64 rows take turns on the tensor cores, so that
 // one's softmax runs under the other's products. With two QUERY_BUFFERS, the next task's queries arrive meanwhile. Bound
-// by the tensor cores.
+// by the tensor cores. An FP8 cache is copied by a whole warpgroup, which widens it on the way.
 #include "attention.cuh"
 #include "hopper.cuh"
 
 constexpr int KEYS = PAGES * PAGE_TOKENS, BLOCK_BYTES = PAGES * TILE_BYTES;
 constexpr int CONSUMERS = 256, GROUP_STRIDE = PADDED * 16, QUERY_BYTES = PROMPT_ROWS * PADDED * 2;
+constexpr int COPYING_WARPS = FP8_CACHE ? 4 : 1, COPYING_REGISTERS = FP8_CACHE ? 72 : 40;
 constexpr u32 TURN = 1, QUERIES_READY = 3;
 
 // A ring of blocks of keys, or of values.
@@ -19,10 +20,14 @@ struct Ring {
     if (threadIdx.x % 32 == 0) empty[block % STAGES].arrive();
   }
 
+  DEVICE void await_room(int block) {
+    if (block >= STAGES) empty[block % STAGES].wait((block / STAGES - 1) % 2);
+  }
+
   // Lane i brings page i of the block.
   DEVICE void fill(int block, u32 memory, const char* from) {
     const int stage = block % STAGES, lane = threadIdx.x % 32;
-    if (block >= STAGES) empty[stage].wait((block / STAGES - 1) % 2);
+    await_room(block);
     if (lane == 0) full[stage].arrive_expecting(BLOCK_BYTES);
     __syncwarp();
     if (lane < PAGES) copy_bulk(memory + stage * BLOCK_BYTES + lane * TILE_BYTES, from, TILE_BYTES, full[stage]);
@@ -42,6 +47,11 @@ struct Task {
     lowest = first_visible(window, tile.position) / PAGE_TOKENS, newest = position_in(tile, tile.rows - 1) / PAGE_TOKENS;
     blocks = index < a.tile_count * QUERY_HEADS ? (newest - lowest) / PAGES + 1 : 0;
   }
+
+  // Lane i gets page i of the block.
+  DEVICE u32 page_id(const Arguments& a, int block) const {
+    return a.pages[tile.first_page + min(lowest + block * PAGES + int(threadIdx.x % 32 % PAGES), newest)];
+  }
 };
 
 struct Shared {
@@ -51,15 +61,48 @@ struct Shared {
 
 // `used` counts the blocks of this thread block's earlier tasks, which places a block in the rings.
 DEVICE void copy_blocks(const Arguments& a, const Shared& shared, const Task& task, int used) {
-  const auto page_id = [&](int block) {
-    return a.pages[task.tile.first_page + min(task.lowest + block * PAGES + int(threadIdx.x % 32 % PAGES), task.newest)];
-  };
-  u32 id = page_id(0);
+  u32 id = task.page_id(a, 0);
   for (int block = 0; block < task.blocks; ++block) {
     const char* page = page_of(a, id, task.head / GROUP);
-    id = page_id(block + 1);
+    id = task.page_id(a, block + 1);
     shared.key_ring.fill(used + block, shared.keys, page);
     shared.value_ring.fill(used + block, shared.values, page + TILE_BYTES);
+  }
+}
+
+// A piece is 16 elements of one token. A thread asks for its next piece as soon as it has widened one.
+DEVICE void widen_blocks(const Arguments& a, const Shared& shared, const Task& task, int used) {
+  constexpr int PIECES = PAGES * PADDED / 128;
+  const auto piece_of = [](int i) { return i * 128 + threadIdx.x % 128; };
+  const auto load = [&](u32 ids, bool values, int i) {
+    const char* page = page_of(a, __shfl_sync(WHOLE_WARP, ids, piece_of(i) / PADDED), task.head / GROUP);
+    return __ldcg(reinterpret_cast<const uint4*>(page + values * CACHED_BYTES) + piece_of(i) % PADDED);
+  };
+  uint4 pieces[PIECES];
+  const auto fill = [&](Ring& ring, u32 memory, int block, u32 next_ids, bool values_next) {
+    ring.await_room(block);
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) {
+      const u32 tile = memory + block % STAGES * BLOCK_BYTES + piece_of(i) / PADDED * TILE_BYTES, run = piece_of(i) % PADDED / 16;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto pair = [&](u32 word) { return from_fp8(half ? word : word << 8); };
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(tile + tile_offset(threadIdx.x % 16, 2 * run + half)),
+                     "r"(pair(pieces[i].x)), "r"(pair(pieces[i].y)), "r"(pair(pieces[i].z)), "r"(pair(pieces[i].w)) : "memory");
+      }
+      pieces[i] = load(next_ids, values_next, i);
+    }
+    publish_shared();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ring.full[block % STAGES].arrive();
+  };
+  u32 ids = task.page_id(a, 0);
+#pragma unroll
+  for (int i = 0; i < PIECES; ++i) pieces[i] = load(ids, false, i);
+  for (int block = 0; block < task.blocks; ++block) {
+    const u32 next_ids = task.page_id(a, block + 1);
+    fill(shared.key_ring, shared.keys, used + block, ids, true);
+    fill(shared.value_ring, shared.values, used + block, ids = next_ids, false);
   }
 }
 
@@ -140,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) prompt_attentio
   const u32 keys = shared_address(aligned_shared()), queries = keys + 2 * STAGES * BLOCK_BYTES;
   const Shared shared{key_ring, value_ring, keys, keys + STAGES * BLOCK_BYTES};
   if (threadIdx.x < STAGES) {
-    key_ring.full[threadIdx.x].init(1), value_ring.full[threadIdx.x].init(1);
+    key_ring.full[threadIdx.x].init(COPYING_WARPS), value_ring.full[threadIdx.x].init(COPYING_WARPS);
     key_ring.empty[threadIdx.x].init(CONSUMERS / 32), value_ring.empty[threadIdx.x].init(CONSUMERS / 32);
     publish_shared();
   }
@@ -150,11 +193,12 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 128, 1) prompt_attentio
 
   const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
   if (group == 2) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x >= CONSUMERS + 32) return;
-    for (int round = 0, used = 0; task.blocks; used += task.blocks, task = Task(a, ++round)) copy_blocks(a, shared, task, used);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPYING_REGISTERS));
+    if (threadIdx.x >= CONSUMERS + 32 * COPYING_WARPS) return;
+    for (int round = 0, used = 0; task.blocks; used += task.blocks, task = Task(a, ++round))
+      FP8_CACHE ? widen_blocks(a, shared, task, used) : copy_blocks(a, shared, task, used);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - COPYING_REGISTERS) / 2));
     copy_queries(a, task.tile, task.head, queries);
     if (group == 1) signal_threads(TURN, CONSUMERS);
     for (int round = 0, used = 0; task.blocks; used += task.blocks, task = Task(a, ++round)) {

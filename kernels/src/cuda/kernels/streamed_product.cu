@@ -7,15 +7,14 @@
 //
 // A norm is `hidden * weight / rms`. The residual product writes `hidden * weight` and each tile's sum of squares;
 // the product that reads them divides its own result by the rms.
-#include "hopper.cuh"
+#include "streaming.cuh"
 
 constexpr u32 CONSUMERS = 2 * ROWS, THREADS = CONSUMERS + 96;
 constexpr u32 BOX_ROWS = 32, BOX_BYTES = BOX_ROWS * 128;
 constexpr u32 WEIGHT_BYTES = ROWS * 128, STAGE_BYTES = WEIGHT_BYTES + TOKENS * 128;
-constexpr u32 MAX_STAGES = 24, SUM_STRIDE = ROWS + 4;
+constexpr u32 SUM_STRIDE = ROWS + 4;
 
 enum Ending { PLAIN, WIDE, GATED, RESIDUAL };
-enum Handover : u32 { ON_START, ON_INPUT, ON_LAST_COPY, ON_SUMS };
 
 struct Arguments {
   TensorMap weights, input;
@@ -31,14 +30,6 @@ struct Arguments {
   float epsilon, scale;
 };
 
-struct Ring {
-  u32 stage = 0, parity = 0;
-
-  DEVICE void step(u32 stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
-};
-
 template <Ending ENDING>
 DEVICE u32 box_row(const Arguments& a, u32 box) {
   if (ENDING != GATED) return blockIdx.y * ROWS + box * BOX_ROWS;
@@ -47,43 +38,22 @@ DEVICE u32 box_row(const Arguments& a, u32 box) {
 }
 
 // A stage holds 64 columns of the weights and of the input.
-struct Stages {
-  Barrier weights_in[MAX_STAGES], input_in[MAX_STAGES], vacated[MAX_STAGES];
-};
-
-// Needs nothing from earlier kernels. Requests beyond what keeps memory busy would only lengthen its queues, and
-// with them every other wait on the card, so at most `window` stages are on their way.
 template <Ending ENDING>
 DEVICE void copy_weights(const Arguments& a, u32 memory, Stages& stages, u32 first_block, u32 blocks) {
   const u64 policy = cache_policy(gridDim.z == 1);
-  Ring ring, oldest;
-  for (u32 block = 0; block < blocks; ++block, ring.step(a.stages)) {
-    if (block >= a.window) {
-      stages.weights_in[oldest.stage].wait(oldest.parity);
-      oldest.step(a.stages);
-    }
-    if (block >= a.stages) stages.vacated[ring.stage].wait(ring.parity ^ 1);
-    stages.weights_in[ring.stage].arrive_expecting(WEIGHT_BYTES);
+  stages.stream_weights(a.stages, a.window, blocks, WEIGHT_BYTES, [&](u32 block, u32 stage, Barrier& done) {
 #pragma unroll
     for (u32 box = 0; box < ROWS / BOX_ROWS; ++box)
-      a.weights.copy_box(memory + ring.stage * STAGE_BYTES + box * BOX_BYTES, (first_block + block) * 64,
-                         box_row<ENDING>(a, box), stages.weights_in[ring.stage], policy);
-  }
+      a.weights.copy_box(memory + stage * STAGE_BYTES + box * BOX_BYTES, (first_block + block) * 64, box_row<ENDING>(a, box), done, policy);
+  });
 }
 
 DEVICE void copy_input(const Arguments& a, u32 memory, Stages& stages, u32 first_block, u32 blocks) {
   const u64 policy = cache_policy(false);
   a.input.prefetch();
-  await_inputs();
-  if (a.handover == ON_INPUT) let_next_kernel_start();
-  Ring ring;
-  for (u32 block = 0; block < blocks; ++block, ring.step(a.stages)) {
-    if (block >= a.stages) stages.vacated[ring.stage].wait(ring.parity ^ 1);
-    stages.input_in[ring.stage].arrive_expecting(STAGE_BYTES - WEIGHT_BYTES);
-    a.input.copy_box(memory + ring.stage * STAGE_BYTES + WEIGHT_BYTES, (first_block + block) * 64, blockIdx.z * TOKENS,
-                     stages.input_in[ring.stage], policy);
-  }
-  if (a.handover == ON_LAST_COPY) let_next_kernel_start();
+  stages.stream_input(a.stages, a.handover, blocks, STAGE_BYTES - WEIGHT_BYTES, [&](u32 block, u32 stage, Barrier& done) {
+    a.input.copy_box(memory + stage * STAGE_BYTES + WEIGHT_BYTES, (first_block + block) * 64, blockIdx.z * TOKENS, done, policy);
+  });
 }
 
 // Leaves this block's sums at the start of its memory, as float[TOKENS, SUM_STRIDE].
@@ -151,13 +121,7 @@ DEVICE void run(const Arguments& a) {
   __shared__ float scales[TOKENS];
   char* memory = aligned_shared();
   if (a.handover == ON_START) let_next_kernel_start();
-  if (threadIdx.x < a.stages) {
-    stages.weights_in[threadIdx.x].init(1);
-    stages.input_in[threadIdx.x].init(1);
-    stages.vacated[threadIdx.x].init(CONSUMERS / 32);
-    publish_shared();
-  }
-  __syncthreads();
+  stages.init(a.stages, CONSUMERS);
 
   const u32 all_blocks = (a.columns + 63) / 64, split = gridDim.x;
   const u32 first_block = all_blocks * blockIdx.x / split, blocks = all_blocks * (blockIdx.x + 1) / split - first_block;

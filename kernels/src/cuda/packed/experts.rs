@@ -1,7 +1,6 @@
 //! Packed experts. Each slot has a format and a place of its own, which a table on the device gives to the kernel.
 //! A product is one launch for each format among them, which leaves out the others' tiles.
 
-use std::cell::Cell;
 use std::rc::Rc;
 
 use super::format::{BAND_ROWS, Format, Layout, TILE_ROWS, Weights};
@@ -50,7 +49,7 @@ pub struct PackedExperts {
     /// For each pair.
     gated: Tensor,
     /// A graph may hold the launches from then on, so they must not change.
-    has_run: Cell<bool>,
+    is_settled: bool,
 }
 
 impl Shelf {
@@ -108,7 +107,7 @@ impl PackedExperts {
                 shelf(hidden_size, inner, Ending::Plain)?,
             ],
             gated: Tensor::zeroed(device, device.dtype, pairs + SPARE_ROWS, inner)?,
-            has_run: Cell::new(false),
+            is_settled: false,
         })
     }
 
@@ -130,7 +129,7 @@ impl PackedExperts {
             let format = Format::of(&blocks[0].1, columns)?;
             let layouts = shelf.covering(&format);
             if layouts != shelf.layouts {
-                if self.has_run.get() {
+                if self.is_settled {
                     return Err(Error::Unsupported(format!(
                         "an expert in {:?} cannot move to a GPU that started with none like it; do not rebalance the \
                          experts of this checkpoint",
@@ -157,6 +156,20 @@ impl PackedExperts {
         Ok(())
     }
 
+    /// Fixes the formats, and gives each spare slot its memory before the KV cache takes what is left.
+    pub(in crate::cuda) fn settle(&mut self, products: &PackedProducts) -> Result<()> {
+        self.is_settled = true;
+        for shelf in &mut self.shelves {
+            let largest = shelf.regions.iter().map(|region| region.bytes).max().unwrap_or(0);
+            for slot in 0..shelf.regions.len() {
+                if shelf.regions[slot].bytes == 0 {
+                    shelf.region(&products.device, slot, largest)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// The narrowest tiles that hold this many tokens, or the widest. Their width also names their kernel.
     pub(in crate::cuda) fn kernel_for(
         &self,
@@ -179,7 +192,6 @@ impl PackedExperts {
         input: &Tensor,
         results: &Tensor,
     ) -> Result<()> {
-        self.has_run.set(true);
         let first_pairs_an_input = if tiles.sorted { 1 } else { self.shape.routing.chosen };
         let operands = [(input, &self.gated, first_pairs_an_input), (&self.gated, results, 1)];
         for (shelf, (input, out, pairs_an_input)) in self.shelves.iter().zip(operands) {
