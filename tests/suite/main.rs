@@ -68,6 +68,7 @@ macro_rules! for_each_quantised_fixture {
             fp8_block "fp8_block" fp8_tensor "fp8_tensor" compressed_fp8 "compressed_fp8"
             compressed_int4 "compressed_int4" gptq "gptq" gptq_v2 "gptq_v2" awq "awq" nf4 "nf4" nf4_tower "nf4_tower"
             nvfp4 "nvfp4" gguf_llama "gguf_llama" gguf_qwen2 "gguf_qwen2" gguf_qwen3_moe "gguf_qwen3_moe"
+            compressed_int8 "compressed_int8" gptq_symmetric "gptq_symmetric"
             rounded_fp8 "rounded_fp8" rounded_int4 "rounded_int4");
     };
 }

@@ -107,6 +107,11 @@ impl Checkpoint {
         &self.folder
     }
 
+    /// What describes the model, for messages.
+    pub fn config_name(&self) -> &'static str {
+        if self.gguf_file.is_some() { "the GGUF header" } else { CONFIG }
+    }
+
     pub fn architecture(&self) -> Result<Architecture> {
         if let Some(gguf) = self.gguf(Lists::Skipped)? {
             return gguf.check_tokenizer().and_then(|()| gguf.architecture());
@@ -129,7 +134,7 @@ impl Checkpoint {
         let problem = match path.metadata() {
             Ok(metadata) if metadata.is_dir() => {
                 let folder = path.canonicalize().map_err(|error| Error::unreadable(&path, &error))?;
-                let gguf_file = if folder.join(CONFIG).exists() { None } else { gguf::only_one_in(&folder)? };
+                let gguf_file = gguf::only_one_in(&folder)?;
                 return Ok(Self {
                     name: folder.to_string_lossy().into_owned(),
                     commit: String::new(),

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Checkpoint, weights::is_inside};
+use super::{Checkpoint, Lists, weights::is_inside};
 use crate::architecture::Unused;
 use crate::json::{Document, read_text};
 use crate::{Architecture, Error, Result};
@@ -47,6 +47,9 @@ impl Checkpoint {
             }
         }
         let mut pooler = Pooler { pooling: Pooling::Last, normalises: true };
+        if let Some(gguf) = self.gguf(Lists::Skipped)? {
+            return Ok(Pooler { pooling: gguf.pooling()?, ..pooler });
+        }
         let Some(modules) = self.modules()? else { return Ok(pooler) };
         pooler.normalises = false;
         for module in modules {

@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
@@ -61,6 +61,28 @@ fn the_index_lists_the_weight_files() {
     ]);
     let expected = ["one.safetensors", "two.safetensors"].map(|name| checkpoint.folder().join(name));
     assert_eq!(checkpoint.weight_files().unwrap(), expected);
+}
+
+#[test]
+fn a_quantisers_files_are_found_under_the_names_that_it_gives_them() {
+    let found = |names: &[&str], (file, settings): (&str, Value)| {
+        let weights = names.iter().map(|&name| (name, safetensors(8)));
+        let (_folder, checkpoint) = folder(&Vec::from_iter(weights.chain([(file, settings.to_string().into_bytes())])));
+        let paths = checkpoint.weight_files().unwrap();
+        paths.iter().map(|path| path.file_name().unwrap().to_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    let both = ["model.safetensors", "model_mtp.safetensors"];
+    let index = |first: &str| (weights::INDEX, json!({"weight_map": {"a": first, "b": both[1]}}));
+    assert_eq!(found(&both, index(both[0])), both);
+    assert_eq!(found(&both[..1], index(both[0])), both[..1]);
+    assert_eq!(found(&both, index("model-00001-of-00002.safetensors")), both[..1], "that index is stale");
+    for (name, base) in [("gptq_model-4bit--1g.safetensors", None), ("mine.safetensors", Some("mine"))] {
+        let settings = json!({"bits": 4, "group_size": -1, "model_file_base_name": base});
+        assert_eq!(found(&[name], ("quantize_config.json", settings)), [name]);
+    }
+    let scheme =
+        |text: &str| Some(folder(&[("quant_config.json", text)]).1.architecture().unwrap().quantisation?.scheme);
+    assert_eq!([scheme(r#"{"w_bit": 4}"#), scheme(r#"{"of": "another tool"}"#)], [Some(crate::Scheme::Awq), None]);
 }
 
 #[test]

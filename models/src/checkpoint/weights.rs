@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::{Checkpoint, Lists};
 use crate::json::{Document, LFS_CURE, LFS_POINTER_START};
-use crate::{Error, Result};
+use crate::{Error, Result, quantisation};
 
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
@@ -26,13 +26,15 @@ impl Checkpoint {
         if let Some(gguf) = self.gguf(Lists::Skipped)? {
             return gguf.check_lengths().map(|()| gguf.paths);
         }
-        let single = self.folder.join(SINGLE_FILE);
-        let paths = if single.exists() {
-            vec![single]
+        let is_there = |name: &String| self.folder.join(name).exists();
+        let names = if self.folder.join(SINGLE_FILE).exists() {
+            [SINGLE_FILE.to_owned()].into_iter().chain(self.beside_single_file().filter(is_there)).collect()
+        } else if let Some(names) = self.indexed_files()? {
+            names
         } else {
-            let names = self.indexed_files()?.ok_or_else(|| self.no_weights())?;
-            names.iter().map(|name| self.folder.join(name)).collect()
+            self.gptq_file()?.filter(is_there).map(|name| [name].into()).ok_or_else(|| self.no_weights())?
         };
+        let paths: Vec<_> = names.iter().map(|name| self.folder.join(name)).collect();
         for path in &paths {
             match damage(path) {
                 Ok(None) => {}
@@ -44,6 +46,17 @@ impl Checkpoint {
             }
         }
         Ok(paths)
+    }
+
+    /// Quantisers put a head for multi-token prediction in a second file, and both in an index. An index without the
+    /// single file was left over from another checkpoint.
+    pub(super) fn beside_single_file(&self) -> impl Iterator<Item = String> {
+        let names = self.indexed_files().ok().flatten().filter(|names| names.contains(SINGLE_FILE));
+        names.into_iter().flatten().filter(|name| name != SINGLE_FILE)
+    }
+
+    pub(super) fn gptq_file(&self) -> Result<Option<String>> {
+        Ok(quantisation::gptq_weights_file(&self.folder)?.filter(|name| is_inside(name)))
     }
 
     /// The files that the index names, or None without an index.

@@ -1,16 +1,17 @@
 //! Which of a model's matrices are quantised, and how far.
 
 mod cache;
+mod detection;
 mod modules;
 mod schemes;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
 pub use cache::CacheType;
-pub(crate) use schemes::{FILES, read};
+pub(crate) use detection::{FILES, gptq_weights_file, read};
 
 use crate::{Architecture, Error, Experts, Parameter, Result};
 
@@ -19,6 +20,8 @@ pub struct Quantisation {
     pub scheme: Scheme,
     /// By tensor. From a config this is a forecast, for planning; the loader goes by the tensors that it finds.
     pub packings: HashMap<String, Packing>,
+    /// Every size of a group, or of a block's side, that the settings name.
+    pub group_sizes: BTreeSet<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +47,7 @@ pub enum Rounding {
     Int4,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     pub bits: usize,
     /// The columns that share a scale. None is a whole row.
@@ -89,7 +92,7 @@ impl Architecture {
     ///
     /// A checkpoint that is quantised to as many bits already stays as it is.
     pub fn rounded(mut self, to: Rounding) -> Result<Self> {
-        if let Some(Quantisation { scheme, packings }) = &self.quantisation {
+        if let Some(Quantisation { scheme, packings, .. }) = &self.quantisation {
             if 2 * packings.values().filter(|packing| packing.bits == to.packing().bits).count() > packings.len() {
                 return Ok(self);
             }
@@ -103,7 +106,7 @@ impl Architecture {
         let mut rounded = modules::layer_matrices(&self);
         rounded.push(self.head_weight().tensor.name.clone());
         let packings = rounded.into_iter().map(|tensor| (tensor, to.packing())).collect();
-        self.quantisation = Some(Quantisation { scheme: Scheme::AtLoad, packings });
+        self.quantisation = Some(Quantisation { scheme: Scheme::AtLoad, packings, group_sizes: BTreeSet::new() });
         Ok(self)
     }
 }

@@ -1,21 +1,20 @@
 //! Reads each quantiser's settings, and refuses by name what the loader cannot unpack.
 
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::Value;
 
 use super::modules::{Modules, layer_matrices, tower_matrices};
 use super::{Packing, Quantisation, Scheme};
-use crate::json::{Document, Fields, as_integer};
+use crate::json::{Fields, as_integer};
 use crate::{Architecture, Result};
 
-/// Where ModelOpt and the first GPTQ tools keep their settings, if the config has none.
-pub const FILES: [&str; 2] = ["hf_quant_config.json", "quantize_config.json"];
-
-const SUPPORTED: &str = "the supported methods are fp8, compressed-tensors, gptq, awq, bitsandbytes and modelopt";
+pub const SUPPORTED: &str = "the supported methods are fp8, compressed-tensors, gptq, awq, bitsandbytes and modelopt";
 /// Each tool has its own key for the modules that it left alone.
 const LEFT_OUT: [&str; 5] =
     ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules"];
+const ALGORITHM: &str = "quant_algo";
+const ROTATED: &str = "rotated weights are not supported; use a checkpoint without it";
 const FP8_ROWS: Packing = Packing { bits: 8, group: None };
 const NVFP4: Packing = Packing { bits: 4, group: Some(16) };
 
@@ -25,43 +24,30 @@ struct Settings {
     exceptions: Vec<(Modules, Option<Packing>)>,
     usual: Option<Packing>,
     packs_head: bool,
+    /// The rows of blocks. Their columns are in the packings.
+    block_heights: Vec<usize>,
 }
 
 impl Settings {
     fn new(scheme: Scheme, usual: Packing) -> Self {
-        Self { scheme, exceptions: Vec::new(), usual: Some(usual), packs_head: false }
+        Self { scheme, exceptions: Vec::new(), usual: Some(usual), packs_head: false, block_heights: Vec::new() }
     }
 }
 
-/// None for a plain checkpoint.
-pub fn read(model: &Architecture, config: &Fields<'_>, folder: Option<&Path>) -> Result<Option<Quantisation>> {
-    for place in [Some(config.clone()), config.object("text_config")?].into_iter().flatten() {
-        if place.get("quantization").is_some() {
-            return Err(place.refuse("quantization", format!("MLX's quantisation is not supported: {SUPPORTED}")));
-        }
-        if let Some(fields) = place.object("quantization_config")?.or(place.object("compression_config")?) {
-            return forecast(model, &fields, fields.text("quant_method")?.unwrap_or_default());
-        }
-    }
-    let Some(folder) = folder else { return Ok(None) };
-    if let Some(document) = Document::read(&folder.join(FILES[0]))? {
-        let fields = document.fields();
-        return forecast(model, &fields.object("quantization")?.unwrap_or(fields), "modelopt");
-    }
-    let Some(document) = Document::read(&folder.join(FILES[1]))? else { return Ok(None) };
-    forecast(model, &document.fields(), document.fields().text("quant_method")?.unwrap_or("gptq"))
-}
-
-fn forecast(model: &Architecture, fields: &Fields<'_>, method: &str) -> Result<Option<Quantisation>> {
-    let Settings { scheme, mut exceptions, usual, packs_head } = match method.to_lowercase().as_str() {
+pub fn forecast(model: &Architecture, fields: &Fields<'_>, method: &str) -> Result<Quantisation> {
+    let Settings { scheme, mut exceptions, usual, packs_head, block_heights } = match method.to_lowercase().as_str() {
         "fp8" | "fbgemm_fp8" => fp8(fields)?,
         "compressed-tensors" | "compressed_tensors" => compressed_tensors(model, fields)?,
         "gptq" => gptq(model, fields)?,
         "awq" => awq(fields)?,
         "bitsandbytes" => bitsandbytes(fields)?,
-        "modelopt" | "modelopt_fp4" => modelopt(fields)?,
+        "modelopt" | "modelopt_fp4" => modelopt(model, fields)?,
         _ => return Err(fields.refuse("quant_method", SUPPORTED)),
     };
+    // GPTQModel then turns the input of each down projection, and no tensor shows that.
+    if fields.get("rotation").is_some() {
+        return Err(fields.refuse("rotation", ROTATED));
+    }
     for key in LEFT_OUT {
         let entries = fields.list(key, "names of modules", Value::as_str)?;
         exceptions.splice(..0, entries.map(|entries| (Modules::listed(model, entries), None)));
@@ -76,7 +62,9 @@ fn forecast(model: &Architecture, fields: &Fields<'_>, method: &str) -> Result<O
         let exception = exceptions.iter().find(|(modules, _)| modules.contains(tensor.trim_end_matches(".weight")));
         Some((tensor, exception.map_or(usual, |(_, packing)| *packing)?))
     };
-    Ok(Some(Quantisation { scheme, packings: tensors.into_iter().filter_map(packed).collect() }))
+    let named = usual.into_iter().chain(exceptions.iter().filter_map(|(_, packing)| *packing));
+    let group_sizes = BTreeSet::from_iter(named.filter_map(|packing| packing.group).chain(block_heights));
+    Ok(Quantisation { scheme, packings: tensors.into_iter().filter_map(packed).collect(), group_sizes })
 }
 
 /// Refuses a setting that is given and is none of these, in any case.
@@ -101,27 +89,39 @@ fn group(fields: &Fields<'_>, key: &str, default: Option<usize>) -> Result<Optio
     Ok(fields.typed(key, "a number of columns, or -1", read)?.map_or(default, |size| size.try_into().ok()))
 }
 
-fn block_width(fields: &Fields<'_>, key: &str) -> Result<Option<usize>> {
-    fields.typed(key, "a block's rows and columns", |value| match value.as_array()?.as_slice() {
-        [_, columns] => usize::try_from(as_integer(columns)?).ok().filter(|&columns| columns > 0),
-        _ => None,
+/// Its rows and columns, as a list or as `128x128`.
+fn block(fields: &Fields<'_>, key: &str) -> Result<Option<[usize; 2]>> {
+    fields.typed(key, "a block's rows and columns", |value| {
+        let sides: Option<Vec<usize>> = match value.as_str() {
+            Some(text) => text.split('x').map(|side| side.parse().ok()).collect(),
+            None => value.as_array()?.iter().map(|side| as_integer(side)?.try_into().ok()).collect(),
+        };
+        <[usize; 2]>::try_from(sides?).ok().filter(|sides| !sides.contains(&0))
     })
 }
 
 fn fp8(fields: &Fields<'_>) -> Result<Settings> {
     one_of(fields, "fmt", &["e4m3"])?;
-    Ok(Settings::new(Scheme::Fp8, Packing { bits: 8, group: block_width(fields, "weight_block_size")? }))
+    let (height, group) = block(fields, "weight_block_size")?.map(<(_, _)>::from).unzip();
+    Ok(Settings { block_heights: Vec::from_iter(height), ..Settings::new(Scheme::Fp8, Packing { bits: 8, group }) })
 }
 
 fn compressed_tensors(model: &Architecture, fields: &Fields<'_>) -> Result<Settings> {
-    const FORMATS: [&str; 6] =
-        ["float-quantized", "pack-quantized", "nvfp4-pack-quantized", "naive-quantized", "mixed-precision", "dense"];
+    const FORMATS: [&str; 7] = [
+        "float-quantized",
+        "int-quantized",
+        "pack-quantized",
+        "nvfp4-pack-quantized",
+        "naive-quantized",
+        "mixed-precision",
+        "dense",
+    ];
     one_of(fields, "format", &FORMATS)?;
     if let Some(sparsity) = fields.object("sparsity_config")? {
         one_of(&sparsity, "format", &["dense"])?;
     }
     if fields.object("transform_config")?.is_some_and(|transforms| transforms.keys().next().is_some()) {
-        return Err(fields.refuse("transform_config", "rotated weights are not supported"));
+        return Err(fields.refuse("transform_config", ROTATED));
     }
     let mut settings = Settings { usual: None, packs_head: true, ..Settings::new(Scheme::CompressedTensors, FP8_ROWS) };
     let Some(groups) = fields.object("config_groups")? else { return Ok(settings) };
@@ -129,12 +129,22 @@ fn compressed_tensors(model: &Architecture, fields: &Fields<'_>) -> Result<Setti
         let Some(members) = groups.object(name)? else { continue };
         let Some(weights) = members.object("weights")? else { continue };
         one_of(&members, "format", &FORMATS)?;
-        let packing = Packing {
+        let (height, width) = block(&weights, "block_structure")?.map(<(_, _)>::from).unzip();
+        settings.block_heights.extend(height);
+        let mut packing = Packing {
             bits: bits(&weights, "num_bits", &[4, 8])?.unwrap_or(8),
-            group: group(&weights, "group_size", block_width(&weights, "block_structure")?)?,
+            group: group(&weights, "group_size", width)?,
         };
         if weights.text("type")? == Some("float") && packing.bits == 4 && packing != NVFP4 {
             return Err(weights.refuse("group_size", "of 4-bit floats only NVFP4 is supported, which has 16"));
+        }
+        let format = members.text("format")?.or(fields.text("format")?);
+        if weights.text("type")? != Some("float") && matches!(format, Some("int-quantized" | "naive-quantized")) {
+            if weights.flag("symmetric")? == Some(false) {
+                return Err(weights.refuse("symmetric", "zero points are supported only in `pack-quantized`"));
+            }
+            // Each code has a byte of its own, however few bits it uses.
+            packing.bits = 8;
         }
         let targets = members.list("targets", "names of modules", Value::as_str)?.unwrap_or_default();
         match targets.contains(&"Linear") {
@@ -174,9 +184,14 @@ fn gptq(model: &Architecture, fields: &Fields<'_>) -> Result<Settings> {
 fn awq(fields: &Fields<'_>) -> Result<Settings> {
     one_of(fields, "version", &["gemm"])?;
     one_of(fields, "format", &["gemm"])?;
-    one_of(fields, "backend", &["autoawq", "auto"])?;
-    let bits = bits(fields, "bits", &[4])?.unwrap_or(4);
-    Ok(Settings::new(Scheme::Awq, Packing { bits, group: group(fields, "group_size", Some(128))? }))
+    one_of(fields, "checkpoint_format", &["gemm"])?;
+    // The other back ends are only kernels, which repack the same tensors as they load.
+    if fields.text("backend")? == Some("llm-awq") {
+        return Err(fields.refuse("backend", "its layout is not supported, so use a checkpoint from AutoAWQ"));
+    }
+    let bits = bits(fields, "bits", &[4])?.or(bits(fields, "w_bit", &[4])?).unwrap_or(4);
+    let group = group(fields, "group_size", group(fields, "q_group_size", Some(128))?)?;
+    Ok(Settings::new(Scheme::Awq, Packing { bits, group }))
 }
 
 fn bitsandbytes(fields: &Fields<'_>) -> Result<Settings> {
@@ -190,9 +205,32 @@ fn bitsandbytes(fields: &Fields<'_>) -> Result<Settings> {
     Ok(Settings::new(Scheme::Bitsandbytes, Packing { bits: 4, group: Some(64) }))
 }
 
-fn modelopt(fields: &Fields<'_>) -> Result<Settings> {
-    one_of(fields, "quant_algo", &["NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"])?;
-    let usual =
-        fields.text("quant_algo")?.map(|name| if name.eq_ignore_ascii_case("NVFP4") { NVFP4 } else { FP8_ROWS });
-    Ok(Settings { usual, packs_head: true, ..Settings::new(Scheme::ModelOpt, FP8_ROWS) })
+fn modelopt(model: &Architecture, fields: &Fields<'_>) -> Result<Settings> {
+    let mut settings = Settings { usual: None, packs_head: true, ..Settings::new(Scheme::ModelOpt, FP8_ROWS) };
+    if !fields.text(ALGORITHM)?.is_some_and(|name| name.eq_ignore_ascii_case("MIXED_PRECISION")) {
+        return Ok(Settings { usual: modelopt_packing(fields)?, ..settings });
+    }
+    let Some(layers) = fields.object("quantized_layers")? else { return Ok(settings) };
+    let mut members: HashMap<_, Vec<_>> = HashMap::new();
+    for name in layers.keys() {
+        let Some(layer) = layers.object(name)? else { continue };
+        members.entry(modelopt_packing(&layer)?).or_default().push(name);
+    }
+    settings.exceptions =
+        members.into_iter().map(|(packing, names)| (Modules::listed(model, names), packing)).collect();
+    Ok(settings)
+}
+
+/// None where only the KV cache was calibrated.
+fn modelopt_packing(fields: &Fields<'_>) -> Result<Option<Packing>> {
+    const PACKINGS: [(&str, Packing); 5] = [
+        ("NVFP4", NVFP4),
+        ("W4A16_NVFP4", NVFP4),
+        ("FP8", FP8_ROWS),
+        ("FP8_PER_CHANNEL_PER_TOKEN", FP8_ROWS),
+        ("FP8_PB_WO", Packing { bits: 8, group: Some(128) }),
+    ];
+    one_of(fields, ALGORITHM, &PACKINGS.map(|(name, _)| name))?;
+    let given = fields.text(ALGORITHM)?.unwrap_or_default();
+    Ok(PACKINGS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(given)).map(|(_, packing)| packing))
 }

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::{Architecture, Result, Rounding, Shard, StageLayout, StageRank};
+use crate::{Architecture, Packing, Result, Rounding, Scheme, Shard, StageLayout, StageRank};
 
 /// Llama-3.1-8B.
 fn llama(settings: Value) -> Result<Architecture> {
@@ -16,6 +16,34 @@ fn megabytes_on_gpu(model: &Architecture) -> u64 {
 fn compressed(weights: Value) -> Value {
     json!({"quant_method": "compressed-tensors", "ignore": ["lm_head"],
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}})
+}
+
+fn in_bytes(weights: Value) -> Value {
+    let mut settings = compressed(weights);
+    settings["format"] = "int-quantized".into();
+    settings
+}
+
+#[test]
+fn each_tools_settings_are_read_in_all_their_published_forms() {
+    let mixed = json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": {
+        "model.layers.0.mlp": {"quant_algo": "NVFP4", "group_size": 16}, "model.layers.1.mlp": {"quant_algo": "FP8"}}});
+    for (settings, scheme, bits, group) in [
+        (json!({"load_in_4bit": true, "bnb_4bit_quant_type": "nf4"}), Scheme::Bitsandbytes, 4, Some(64)),
+        (json!({"bits": 8, "group_size": -1, "desc_act": true}), Scheme::Gptq { version: 1 }, 8, None),
+        (json!({"w_bit": 4, "q_group_size": 64, "version": "GEMM"}), Scheme::Awq, 4, Some(64)),
+        (json!({"quant_method": "awq", "version": "gemm", "backend": "marlin"}), Scheme::Awq, 4, Some(128)),
+        (json!({"producer": {}, "quantization": {"quant_algo": "W4A16_NVFP4"}}), Scheme::ModelOpt, 4, Some(16)),
+        (json!({"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}), Scheme::ModelOpt, 8, Some(128)),
+        (mixed, Scheme::ModelOpt, 4, Some(16)),
+        (compressed(json!({"type": "float", "block_structure": "128x64"})), Scheme::CompressedTensors, 8, Some(64)),
+        (in_bytes(json!({"type": "int", "num_bits": 4, "group_size": 32})), Scheme::CompressedTensors, 8, Some(32)),
+    ] {
+        let found = llama(settings.clone()).unwrap().quantisation.unwrap();
+        let packing = found.packings["model.layers.0.mlp.up_proj.weight"];
+        assert_eq!((found.scheme, packing), (scheme, Packing { bits, group }), "{settings}");
+    }
+    assert_eq!(llama(json!({})).unwrap().quantisation, None);
 }
 
 #[test]
@@ -67,7 +95,14 @@ fn an_unsupported_scheme_is_refused_by_name() {
         (json!({"quant_method": "bitsandbytes", "load_in_8bit": true}), "load_in_8bit"),
         (json!({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}), "\"fp4\""),
         (json!({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}), "W4A8_AWQ"),
-        (json!({"quant_method": "compressed-tensors", "format": "int-quantized"}), "int-quantized"),
+        (json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}}), "MXFP8"),
+        (json!({"quant_method": "gptq", "rotation": "hadamard"}), "rotation` is \"hadamard"),
+        (json!({"quant_method": "awq", "backend": "llm-awq"}), "llm-awq"),
+        (json!({"quant_method": "awq", "checkpoint_format": "gemv_fast"}), "gemv_fast"),
+        (json!({"w_bit": 3}), "w_bit` is 3"),
+        (json!({"bits": 4}), "quant_method` is missing"),
+        (json!({"quant_method": "compressed-tensors", "format": "marlin-24"}), "marlin-24"),
+        (in_bytes(json!({"type": "int", "symmetric": false})), "symmetric"),
         (
             json!({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}),
             "sparse-24",

@@ -98,6 +98,32 @@ async fn compressed_tensors_has_other_names_for_nvfp4_and_inverts_its_scale() {
 }
 
 #[tokio::test]
+async fn modelopt_keeps_four_axes_for_the_scales_of_blocks() {
+    let checkpoint = Checkpoint::of("fp8_block");
+    checkpoint.set(CONFIG, json!({SETTINGS: {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}}));
+    checkpoint.edit_tensors(|tensors| {
+        for module in modules_with(tensors, "weight_scale_inv") {
+            let scales = tensors.remove(&format!("{module}weight_scale_inv")).unwrap();
+            let shape = vec![scales.shape[0], 1, scales.shape[1], 1];
+            tensors.insert(format!("{module}weight_scale"), Tensor { shape, ..scales });
+        }
+    });
+    assert_recorded(&Server::start(&checkpoint, "").await, "fp8_block").await;
+}
+
+#[tokio::test]
+async fn a_tied_heads_packed_copy_and_the_caches_offsets_are_skipped() {
+    let checkpoint = Checkpoint::of("awq");
+    assert_eq!(checkpoint.json(CONFIG)["tie_word_embeddings"], true);
+    checkpoint.edit_tensors(|tensors| {
+        let (head, attention) = (["qweight", "qzeros", "scales"], ["k_proj.k_bias", "v_zero_point"]);
+        tensors.extend(head.map(|part| (format!("lm_head.{part}"), words(1..9))));
+        tensors.extend(attention.map(|part| (format!("model.layers.0.self_attn.{part}"), words(1..9))));
+    });
+    assert_recorded(&Server::start(&checkpoint, "").await, "awq").await;
+}
+
+#[tokio::test]
 async fn dummy_weights_are_rounded_alike_under_every_layout() {
     let checkpoint = Checkpoint::of("rounded_int4");
     checkpoint.remove("model.safetensors");
@@ -139,5 +165,19 @@ async fn what_cannot_be_unpacked_is_refused_by_name() {
     assert_names(&refusal("fp8_tensor", "", &other_fp8).await, &[DOWN, "E5M2"]);
     let reshaped = edit("qweight", |tensor| Some(Tensor { shape: vec![16, 256], ..tensor }));
     assert_names(&refusal("gptq", "", &reshaped).await, &[DOWN, "qweight", "[16, 256]"]);
+    let not_numbers = edit("scales", |tensor| Some(Tensor { bytes: vec![0xFF; tensor.bytes.len()], ..tensor }));
+    assert_names(&refusal("awq", "", &not_numbers).await, &[DOWN, "not a number"]);
+    let signed = edit("weight", |tensor| Some(Tensor { dtype: Dtype::I8, ..tensor }));
+    assert_names(&refusal("fp8_tensor", "", &signed).await, &[DOWN, "I8", "FP8"]);
+    let no_offset = edit("weight.quant_state.bitsandbytes__nf4", |tensor| {
+        let bytes = String::from_utf8(tensor.bytes).unwrap().replace("nested_offset", "nested_others").into();
+        Some(Tensor { bytes, ..tensor })
+    });
+    assert_names(&refusal("nf4", "", &no_offset).await, &[DOWN, "nested_offset"]);
+    let turned = |checkpoint: &Checkpoint| {
+        let name = "model.layers.0.mlp.down_proj.weight_scale";
+        checkpoint.edit_tensors(|tensors| tensors.get_mut(name).unwrap().shape.reverse());
+    };
+    assert_names(&refusal("nvfp4", "", &turned).await, &["down_proj.weight_scale", "[8, 64]"]);
     assert_names(&refusal("gptq", "", &edit("g_idx", |_| Some(words(0..256)))).await, &[DOWN, "g_idx"]);
 }

@@ -81,6 +81,8 @@ async fn a_damaged_or_unsupported_file_is_named_with_the_cause() {
         (patched(&checkpoint, "general.architecture", to_text, b"gemma"), ["gemma", "qwen3moe"]),
         (patched(&checkpoint, "tokenizer.ggml.pre", to_text, b"bloom"), ["bloom", "llama-bpe"]),
         (patched(&checkpoint, "blk.0.attn_q.weight", to_type, &[23]), ["IQ4_XS", "blk.0.attn_q.weight"]),
+        // Its bytes would also pass for Q4_0.
+        (patched(&checkpoint, "blk.0.attn_q.weight", to_type, &[2]), ["does not start where", "download"]),
     ] {
         checkpoint.write(FILE, bytes);
         let complaint = Server::refusal(&mut serve(checkpoint.file(FILE), "")).await;

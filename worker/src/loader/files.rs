@@ -60,9 +60,9 @@ impl TensorFiles {
         }
         let cache_scales = StoredScales::take(&store, &mut entries)?;
         for (name, entry) in &entries {
-            if quantisation.is_none() || !packed::is_idle(&store, name, entry)? {
-                let family = architecture.family;
-                let message = format!("tensor {name:?} has no place in the {family} model that config.json describes");
+            if quantisation.is_none() || !packed::is_idle(&store, architecture, name, entry)? {
+                let (family, config) = (architecture.family, checkpoint.config_name());
+                let message = format!("tensor {name:?} has no place in the {family} model that {config} describes");
                 return Err(problem(store.path(entry), message));
             }
         }
@@ -131,12 +131,11 @@ pub(super) fn take(
     entries: &mut BTreeMap<String, Entry>,
     wanted: &Tensor,
 ) -> Result<Entry> {
-    let Tensor { name, shape } = wanted;
-    let lack =
-        || problem(checkpoint.folder(), format!("the weights lack tensor {name:?}, which config.json calls for"));
+    let (Tensor { name, shape }, config) = (wanted, checkpoint.config_name());
+    let lack = || problem(checkpoint.folder(), format!("the weights lack tensor {name:?}, which {config} calls for"));
     let entry = entries.remove(name).ok_or_else(lack)?;
     if entry.shape != *shape {
-        let message = format!("tensor {name:?} has shape {:?}, but config.json implies {shape:?}", entry.shape);
+        let message = format!("tensor {name:?} has shape {:?}, but {config} implies {shape:?}", entry.shape);
         return Err(problem(store.path(&entry), message));
     }
     Ok(entry)

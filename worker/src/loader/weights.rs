@@ -113,6 +113,12 @@ fn stored<'a>(files: &'a TensorFiles, parameter: &Parameter, run: RowRun, column
         Stored::Packed(packed) => {
             let cut = cut(parameter, run, columns).ok_or_else(|| must_be_plain(parameter))?;
             let (unpacked, width) = (packed.unpack(&files.store, &cut)?, columns.len());
+            if !unpacked.is_finite() {
+                return Err(Error::Weights(format!(
+                    "tensor {:?} has a scale that is infinite or not a number; download or quantise the model again",
+                    parameter.tensor.name
+                )));
+            }
             if stays_packed(packed.packing()) {
                 return Ok(Piece::Packed(unpacked));
             }

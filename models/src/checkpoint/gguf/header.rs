@@ -19,6 +19,8 @@ pub struct Header {
     pub length: u64,
     /// Where the offsets of tensors count from.
     pub data_start: u64,
+    /// Each tensor is padded to a multiple of this.
+    pub alignment: u64,
 }
 
 pub struct Entry {
@@ -63,7 +65,7 @@ impl Header {
         let alignment = settings.get("general.alignment").and_then(Value::as_u64).unwrap_or(DEFAULT_ALIGNMENT);
         let data_start = reader.position.checked_next_multiple_of(alignment);
         let data_start = data_start.ok_or_else(|| damaged(format!("an alignment of {alignment}")))?;
-        Ok(Self { settings, tensors, length: reader.position, data_start })
+        Ok(Self { settings, tensors, length: reader.position, data_start, alignment })
     }
 }
 

@@ -4,9 +4,10 @@ mod header;
 mod model;
 mod tensors;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod tokenizer;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ use crate::json::Document;
 use crate::{Error, Result};
 
 const EXTENSION: &str = ".gguf";
+const PARTS: &str = "split.count";
 
 pub(super) struct Gguf {
     /// Of its parts, in order.
@@ -39,6 +41,12 @@ impl Checkpoint {
         let paths: Vec<_> = parts(name).iter().map(|part| self.folder.join(part)).collect();
         let mut headers = paths.iter().map(|path| read_header(path, lists)).collect::<Result<Vec<_>>>()?;
         let settings = Document::new(&paths[0], std::mem::take(&mut headers[0].settings));
+        let fields = settings.fields();
+        if fields.count(PARTS, 0..=usize::MAX)?.is_some_and(|count| count.max(1) != paths.len()) {
+            return Err(
+                fields.refuse(PARTS, "keep all the parts together, named as NAME-00001-of-00002.gguf and so on")
+            );
+        }
         Ok(Some(Gguf { paths, settings, headers }))
     }
 }
@@ -48,6 +56,7 @@ impl Gguf {
     fn tensors(&self) -> Result<Vec<GgufTensor>> {
         let mut tensors = Vec::new();
         for (file, header) in self.headers.iter().enumerate() {
+            let mut next = Some(0);
             for header::Entry { name, shape, kind, offset } in &header.tensors {
                 let refuse = |problem: String| Error::file(&self.paths[file], format!("tensor {name:?} {problem}"));
                 let (kind, columns) = (GgufType::numbered(*kind).map_err(refuse)?, shape[shape.len() - 1]);
@@ -55,6 +64,11 @@ impl Gguf {
                 let row_bytes =
                     row_bytes.ok_or_else(|| refuse(format!("has rows of {columns}, not of whole blocks")))?;
                 let size = (shape.iter().product::<usize>() / columns * row_bytes) as u64;
+                // Tensors lie end to end, so this catches a wrong type or shape, whose bytes would pass for weights.
+                if next != Some(*offset) {
+                    return Err(refuse("does not start where the one before it ends; download the file again".into()));
+                }
+                next = offset.checked_add(size).and_then(|end| end.checked_next_multiple_of(header.alignment));
                 let start = header.data_start.saturating_add(*offset).min(u64::MAX - size);
                 tensors.push(GgufTensor {
                     name: name.clone(),
@@ -113,14 +127,25 @@ pub(super) fn parts(name: &str) -> Vec<String> {
     numbered().unwrap_or_else(|| vec![name.to_owned()])
 }
 
-/// The model in a folder that has no config. A vision tower's file beside it does not count.
+/// Each model among these files, by its first part. A vision tower's file and an importance matrix are none.
+pub(super) fn models_among(names: impl IntoIterator<Item = String>) -> Vec<String> {
+    let is_model = |path: &String| {
+        let name = path.rsplit('/').next().unwrap_or(path).to_ascii_lowercase();
+        let is_importance = name.starts_with("imatrix") || name.ends_with(".imatrix.gguf");
+        is_gguf(&name) && !name.starts_with('.') && !name.contains("mmproj") && !is_importance
+    };
+    let models = names.into_iter().filter(is_model).map(|name| parts(&name).swap_remove(0));
+    Vec::from_iter(BTreeSet::from_iter(models))
+}
+
+/// The model in a folder. Publishers often put a config beside it, so that counts only with safetensors.
 pub(super) fn only_one_in(folder: &Path) -> Result<Option<String>> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
-    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-    let is_model = |name: &String| is_gguf(name) && !name.starts_with('.') && !name.contains("mmproj");
-    let mut models: Vec<_> = names.filter(is_model).map(|name| parts(&name).swap_remove(0)).collect();
-    models.sort();
-    models.dedup();
+    let names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    if names.iter().any(|name| name == super::CONFIG) && names.iter().any(|name| name.contains(".safetensors")) {
+        return Ok(None);
+    }
+    let mut models = models_among(names);
     match models.len() {
         0 | 1 => Ok(models.pop()),
         _ => Err(Error::file(folder, format!("holds several GGUF models ({}); name one file", models.join(", ")))),

@@ -1,5 +1,6 @@
 //! Turns a GGUF file's settings into the config that its family reads.
 
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -8,9 +9,9 @@ use serde_json::{Map, Value, json};
 use super::tensors::ExpertNames;
 use super::{Gguf, GgufTensor, GgufType};
 use crate::json::Document;
-use crate::{Architecture, Dtype, Error, Mixer, Quantisation, Result, Scheme, families};
+use crate::{Architecture, Dtype, Error, Mixer, Pooling, Quantisation, Result, Scheme, families};
 
-const ARCHITECTURE: &str = "general.architecture";
+pub(super) const ARCHITECTURE: &str = "general.architecture";
 /// Llama 3's rope scaling, worked out as a divisor for each frequency.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
@@ -73,8 +74,9 @@ impl Gguf {
             GgufType::Blocks(block) => Some((tensor.name, block.packing())),
             GgufType::Plain(_) => None,
         });
-        let packings = Some(packed.collect()).filter(|packings: &std::collections::HashMap<_, _>| !packings.is_empty());
-        architecture.quantisation = packings.map(|packings| Quantisation { scheme: Scheme::Gguf, packings });
+        let packings = Some(packed.collect()).filter(|packings: &HashMap<_, _>| !packings.is_empty());
+        architecture.quantisation =
+            packings.map(|packings| Quantisation { scheme: Scheme::Gguf, packings, group_sizes: BTreeSet::new() });
         Ok(architecture)
     }
 
@@ -103,6 +105,7 @@ impl Gguf {
         set("attention_bias", tensor("blk.0.attn_output.bias").is_some().into());
         set("mlp_bias", tensor("blk.0.ffn_down.bias").is_some().into());
         set("norm_topk_prob", true.into());
+        set("is_causal", settings.flag(&key("attention.causal"))?.into());
         set("rms_norm_eps", settings.number(&key("attention.layer_norm_rms_epsilon"), 0.0..=1.0)?.into());
         set("rope_theta", settings.number(&key("rope.freq_base"), 2.0..=1e30)?.unwrap_or(10_000.0).into());
         set("rope_scaling", self.rope_scaling(name, tensor(ROPE_DIVISORS))?);
@@ -122,6 +125,16 @@ impl Gguf {
         Ok(Document::new(&self.paths[0], config))
     }
 
+    pub fn pooling(&self) -> Result<Pooling> {
+        let (settings, key) = (self.settings.fields(), format!("{}.pooling_type", self.family()?.0));
+        match settings.count(&key, 0..=u32::MAX as usize)? {
+            None | Some(0 | 3) => Ok(Pooling::Last),
+            Some(1) => Ok(Pooling::Mean),
+            Some(2) => Ok(Pooling::First),
+            Some(_) => Err(settings.refuse(&key, "the supported ones are 1 (mean), 2 (cls) and 3 (last)")),
+        }
+    }
+
     fn rope_scaling(&self, name: &str, divisors: Option<&GgufTensor>) -> Result<Value> {
         let (settings, key) = (self.settings.fields(), |suffix: &str| format!("{name}.rope.scaling.{suffix}"));
         let factor = settings.get(&key("factor")).or(settings.get(&format!("{name}.rope.scale_linear")));
@@ -137,6 +150,9 @@ impl Gguf {
                 "type": kind.unwrap_or("linear"),
                 "factor": factor,
                 "original_max_position_embeddings": settings.get(&key("original_context_length")),
+                "beta_fast": settings.get(&key("yarn_beta_fast")),
+                "beta_slow": settings.get(&key("yarn_beta_slow")),
+                "truncate": settings.get(&key("yarn_truncate")),
             })),
             _ => Err(settings.refuse(&key("type"), format!("it must be linear or yarn, or {ROPE_DIVISORS} alone"))),
         }

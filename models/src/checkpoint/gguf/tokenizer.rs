@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Gguf;
+use super::model::ARCHITECTURE;
 use crate::json::Fields;
 use crate::{Result, TokenizerConfig, TokenizerFile, TokenizerFormat};
 
@@ -34,6 +35,8 @@ enum Splitter {
     Gpt2,
     SingleDigits,
     Llama3,
+    /// The same words, which the converter finds in many of Llama 3's fine-tunes.
+    Smaug,
     Qwen2,
     Tekken,
 }
@@ -43,11 +46,15 @@ impl Splitter {
         Ok(match settings.text(SPLITTER)? {
             Some("gpt-2") => Self::Gpt2,
             Some("smollm" | "starcoder" | "refact") => Self::SingleDigits,
-            Some("llama-bpe" | "llama3" | "llama-v3") => Self::Llama3,
+            Some("llama-bpe" | "llama3" | "llama-v3" | "falcon3") => Self::Llama3,
+            Some("smaug-bpe") => Self::Smaug,
             Some("qwen2" | "deepseek-r1-qwen") => Self::Qwen2,
+            // Files from before April 2024 name none.
+            None if settings.text(ARCHITECTURE)? == Some("qwen2") => Self::Qwen2,
             Some("tekken") => Self::Tekken,
             _ => {
-                let cure = "the supported ones are llama-bpe, qwen2, smollm, tekken and gpt-2, so use safetensors";
+                let cure =
+                    "the supported ones are llama-bpe, smaug-bpe, qwen2, smollm, tekken and gpt-2, so use safetensors";
                 return Err(settings.refuse(SPLITTER, cure));
             }
         })
@@ -67,7 +74,7 @@ impl Splitter {
         let pattern = match self {
             Self::Gpt2 => return vec![bytes(true)],
             Self::SingleDigits => return vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
-            Self::Llama3 => format!(r"{WORD}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"),
+            Self::Llama3 | Self::Smaug => format!(r"{WORD}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"),
             Self::Qwen2 => format!(r"{WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"),
             Self::Tekken => {
                 format!(

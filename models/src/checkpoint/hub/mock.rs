@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use futures::{StreamExt, stream};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -47,6 +48,8 @@ impl Hub {
         hub.repository().files = files.iter().map(|(name, content)| (name.to_string(), content.to_vec())).collect();
         let routes = axum::Router::new()
             .route("/acme/tiny/resolve/{revision}/{*file}", get(resolve))
+            .route("/acme/tiny-GGUF/resolve/{revision}/{*file}", get(resolve))
+            .route("/api/models/{owner}/{name}/revision/{revision}", get(list))
             .route("/storage/{*file}", get(storage))
             .with_state(hub.clone());
         tokio::spawn(async { axum::serve(listener, routes).await });
@@ -91,6 +94,11 @@ async fn resolve(
         ("x-xet-hash", digest(b"xet")),
     ];
     (StatusCode::FOUND, location, linked).into_response()
+}
+
+async fn list(State(hub): State<Hub>) -> String {
+    let siblings: Vec<_> = hub.repository().files.keys().map(|name| json!({"rfilename": name})).collect();
+    json!({"siblings": siblings}).to_string()
 }
 
 async fn storage(State(hub): State<Hub>, Path(file): Path<String>, method: Method, request: HeaderMap) -> Response {

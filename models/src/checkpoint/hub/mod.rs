@@ -54,7 +54,8 @@ pub(super) fn cached(settings: &Settings, model: &str, revision: &str) -> Result
     let cache = Cache::new(&settings.cache, repository);
     let found = cache.commit(revision).and_then(|commit| {
         let is_there = |path: PathBuf| path.exists() || header_copy(&path).exists();
-        let name = names.into_iter().find(|name| is_there(cache.snapshot(&commit).join(name)))?;
+        let name = names.into_iter().find(|name| is_there(cache.snapshot(&commit).join(name)));
+        let name = name.or_else(|| gguf::cached_of_type(model, &cache.snapshot(&commit)))?;
         Some(at_commit(model, &cache, commit, name))
     });
     found.ok_or_else(|| {
@@ -81,14 +82,10 @@ pub(super) async fn fetch(
     let remote = Remote::new(settings, repository)?;
     // With a copy to fall back on, a dead network is not worth waiting for.
     let retries = if from_cache.is_ok() { 0 } else { RETRIES };
-    let config = find_any(&remote, revision, &names, retries).await.and_then(|config| {
-        let problem = format!(
-            "there is no such folder or file, and the Hub has no {} for it at revision {revision:?}; check the name, \
-             and that the model is in the Hugging Face format. Name a GGUF file as {repository}/FILE.gguf",
-            names[0]
-        );
-        config.ok_or_else(|| Error::unavailable(model, problem))
-    });
+    let config = match find_any(&remote, revision, &names, retries).await.transpose() {
+        Some(outcome) => outcome,
+        None => gguf::find_listed(&remote, model, revision, &names[0], retries).await,
+    };
     let RemoteFile { commit, name, .. } = match (config, from_cache) {
         (Ok(config), _) => config,
         (Err(error), Ok(checkpoint)) => {
@@ -104,7 +101,11 @@ pub(super) async fn fetch(
     let fetch = Fetch { remote, cache, checkpoint, progress, bars: MultiProgress::with_draw_target(target) };
     match &fetch.checkpoint.gguf_file {
         Some(name) => fetch.gguf(name, files).await?,
-        None => fetch.safetensors(files).await?,
+        None => {
+            if let Err(error) = fetch.safetensors(files).await {
+                return Err(fetch.pointing_to_gguf(error).await);
+            }
+        }
     }
     if files == Files::Config {
         // The revision is not remembered, since it would name a commit that cannot be served offline.
@@ -180,11 +181,16 @@ impl Fetch<'_> {
 
     async fn weights(&self) -> Result<()> {
         let fail = |problem: String| Err(Error::unavailable(self.remote.model, problem));
-        if self.get(weights::SINGLE_FILE).await? {
-            return Ok(());
+        if !self.get_all([weights::SINGLE_FILE, weights::INDEX]).await?.contains(&weights::SINGLE_FILE) {
+            let others: Vec<_> = self.checkpoint.beside_single_file().collect();
+            return self.get_all(others.iter().map(String::as_str)).await.map(drop);
         }
-        self.get(weights::INDEX).await?;
         let Some(shards) = self.checkpoint.indexed_files()? else {
+            if let Some(name) = self.checkpoint.gptq_file()?
+                && self.get(&name).await?
+            {
+                return Ok(());
+            }
             for pickle in weights::PICKLES {
                 if find(&self.remote, &self.checkpoint.commit, pickle, RETRIES).await?.is_some() {
                     return fail(format!("it has {pickle}: {}", weights::PICKLE_CURE));

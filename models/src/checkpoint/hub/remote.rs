@@ -12,6 +12,7 @@ use reqwest::{Client, RequestBuilder, Response, StatusCode, Url, redirect};
 
 use super::Settings;
 use super::cache::is_commit;
+use crate::checkpoint::weights::is_inside;
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
@@ -100,6 +101,22 @@ impl<'a> Remote<'a> {
             }
         }
         Err(self.lasting(format!("the redirects for {name} lead nowhere; check HF_ENDPOINT")))
+    }
+
+    /// The names of a revision's files. Empty if the Hub does not tell, as a mirror may not.
+    pub async fn list(&self, revision: &str) -> Vec<String> {
+        let (mut url, patience) = (self.endpoint.clone(), self.settings.metadata_timeout);
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(["api", "models"]).extend(self.model.split('/')).extend(["revision", revision]);
+        }
+        let names = async {
+            let response = self.send(&url, self.downloading.get(url.clone()), patience).await.ok()?;
+            let body = tokio::time::timeout(patience, response.error_for_status().ok()?.bytes()).await.ok()?.ok()?;
+            let answer: serde_json::Value = serde_json::from_slice(&body).ok()?;
+            let names = answer["siblings"].as_array()?.iter().filter_map(|file| file["rfilename"].as_str());
+            Some(names.filter(|name| is_inside(name)).map(str::to_owned).collect())
+        };
+        names.await.unwrap_or_default()
     }
 
     pub async fn over_http(&self, file: &RemoteFile, offset: u64) -> Result<Transfer, Failure> {

@@ -79,6 +79,36 @@ async fn only_the_needed_files_are_downloaded_and_only_once() {
 }
 
 #[tokio::test]
+async fn a_quantisers_other_files_of_weights_are_downloaded() {
+    const NAMED: &str = "gptq_model-4bit-128g.safetensors";
+    let index = br#"{"weight_map": {"a": "model.safetensors", "b": "mtp.safetensors"}}"#;
+    let weights = &safetensors(10)[..];
+    for files in [
+        &[(weights::INDEX, &index[..]), ("model.safetensors", weights), ("mtp.safetensors", weights)][..],
+        &[("quantize_config.json", br#"{"bits": 4, "group_size": 128}"#), (NAMED, weights)],
+    ] {
+        let machine = Machine::new(files).await;
+        let checkpoint = machine.fetch().await.unwrap();
+        let expected: Vec<_> = files[1..].iter().map(|(name, _)| checkpoint.folder().join(name)).collect();
+        assert_eq!(checkpoint.weight_files().unwrap(), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_gguf_type_is_looked_up_among_the_repositorys_files() {
+    const FILE: &str = "Q8_0/other-name.i1-Q8_0.gguf";
+    let machine = Machine::new(&[(FILE, &std::fs::read(crate::checkpoint::gguf::tests::fixture()).unwrap())]).await;
+    let get = async |model, files| fetch(&machine.settings, model, "main", files, &Progress::default()).await;
+    for files in [Files::Metadata, Files::WithWeights] {
+        let checkpoint = get("acme/tiny-GGUF:q8_0", files).await.unwrap();
+        assert_eq!(checkpoint.gguf_file.as_deref(), Some(FILE));
+        assert_eq!(cached(&machine.settings, checkpoint.name(), COMMIT).unwrap(), checkpoint);
+    }
+    assert_names(get("acme/tiny-GGUF:Q6_K", Files::Metadata).await, &["Q6_K", FILE]);
+    assert_names(get("acme/tiny-GGUF", Files::WithWeights).await, &["acme/tiny-GGUF/FILE.gguf", FILE]);
+}
+
+#[tokio::test]
 async fn the_cache_serves_when_the_hub_cannot() {
     let mut machine = Machine::with_weights().await;
     machine.settings.offline = true;

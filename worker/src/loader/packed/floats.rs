@@ -1,4 +1,4 @@
-//! FP8 with a scale for a tensor, a row or a block; and NVFP4.
+//! FP8 or signed bytes, with a scale for a tensor, a row or a block; and NVFP4.
 
 use flotilla_kernels::Codes;
 use flotilla_models::Packing;
@@ -14,7 +14,8 @@ use crate::loader::store::{Entry, Store};
 const SCALE_NAMES: [&str; 4] = ["weight_scale", "weight_scale_inv", "scale_inv", "scale"];
 const NVFP4_GROUP: usize = 16;
 
-struct Fp8 {
+struct Bytes {
+    kind: Codes,
     codes: Entry,
     scales: Entry,
     /// Of one stored matrix.
@@ -23,8 +24,8 @@ struct Fp8 {
     block: [usize; 2],
 }
 
-pub fn fp8(parts: &mut Parts<'_>) -> Result<Box<dyn PackedTensor>> {
-    let (whole, declared) = (parts.wanted.shape.clone(), parts.declared_group());
+pub fn bytes(parts: &mut Parts<'_>, dtype: Dtype) -> Result<Box<dyn PackedTensor>> {
+    let (whole, declared) = (parts.wanted.shape.clone(), parts.declared_groups());
     let (outer, &[rows, columns]) = whole.split_last_chunk().expect("a packed tensor has two axes or more");
     let name = SCALE_NAMES.into_iter().find(|name| parts.peek(name).is_some()).unwrap_or(SCALE_NAMES[0]);
     let (scales, block) = parts.take_if(name, FLOATS, |shape| {
@@ -34,21 +35,25 @@ pub fn fp8(parts: &mut Parts<'_>) -> Result<Box<dyn PackedTensor>> {
         match *shape.strip_prefix(outer)? {
             [] | [1] => Some([rows, columns]),
             [down] => (down == rows).then_some([1, columns]),
-            [down, across] => Some([group_size(rows, down, declared)?, group_size(columns, across, declared)?]),
+            // ModelOpt keeps the axes that it reduced.
+            [down, across] | [down, 1, across, 1] => {
+                Some([group_size(rows, down, &declared)?, group_size(columns, across, &declared)?])
+            }
             _ => None,
         }
     })?;
-    Ok(Box::new(Fp8 { codes: parts.take("weight", Dtype::F8_E4M3, &whole)?, scales, shape: [rows, columns], block }))
+    let kind = if dtype == Dtype::I8 { Codes::Int8 } else { Codes::Fp8 };
+    Ok(Box::new(Bytes { kind, codes: parts.take("weight", dtype, &whole)?, scales, shape: [rows, columns], block }))
 }
 
-impl Fp8 {
+impl Bytes {
     /// Along the stored rows (0) or columns (1).
     fn group(&self, axis: usize) -> Option<usize> {
         Some(self.block[axis]).filter(|&size| size < self.shape[axis])
     }
 }
 
-impl PackedTensor for Fp8 {
+impl PackedTensor for Bytes {
     fn packing(&self) -> Packing {
         Packing { bits: 8, group: self.group(1) }
     }
@@ -65,14 +70,14 @@ impl PackedTensor for Fp8 {
                 (store.read(&self.codes, first_code..first_code + height * width)?, cut.groups(self.group(0)));
             let scales = cut.each(&groups, |row, group| scale(group, row / self.block[1]));
             let bytes = cut.each(&cut.columns, |row, column| codes[column * width + row]);
-            return Ok(cut.unpacked(Codes::Fp8, bytes, grouping, scales));
+            return Ok(cut.unpacked(self.kind, bytes, grouping, scales));
         }
         let (grouping, groups) = cut.groups(self.group(1));
         let scales = cut.each(&groups, |row, group| scale(row / self.block[0], group));
         let at = |row: usize, column: usize| first_code + cut.row(row) * width + column;
         let bytes = store.read(&self.codes, at(0, cut.columns.start)..at(cut.rows - 1, cut.columns.end))?;
         let (rows, row_stride) = (cut.rows, cut.step * width);
-        Ok(Unpacked { codes: Codes::Fp8, bytes, rows, row_stride, grouping, scales, offsets: None })
+        Ok(Unpacked { codes: self.kind, bytes, rows, row_stride, grouping, scales, offsets: None })
     }
 }
 
@@ -91,9 +96,10 @@ pub fn nvfp4(
     [codes, outer]: [&str; 2],
     to_scale: fn(f32) -> f32,
 ) -> Result<Box<dyn PackedTensor>> {
+    let of_groups = |shape: &[usize]| (shape == [rows, columns.div_ceil(NVFP4_GROUP)]).then_some(());
     Ok(Box::new(Nvfp4 {
         codes: parts.take(codes, Dtype::U8, &[rows, columns.div_ceil(2)])?,
-        scales: parts.take_floats("weight_scale", rows * columns.div_ceil(NVFP4_GROUP))?,
+        scales: parts.take_if("weight_scale", FLOATS, of_groups)?.0,
         outer_scale: to_scale(parts.take_float(outer)?),
         columns,
     }))

@@ -1,6 +1,8 @@
 //! GPTQ, AWQ and compressed-tensors: `scale * (code - zero)`, with the codes in 32-bit words that each lays out its
 //! own way.
 
+use std::sync::OnceLock;
+
 use flotilla_kernels::Codes;
 use flotilla_models::Packing;
 use safetensors::Dtype;
@@ -37,6 +39,7 @@ struct Integers {
     zeros: Option<Entry>,
     /// Each column's group, where act-order has shuffled them.
     order: Option<Entry>,
+    is_symmetric: OnceLock<bool>,
 }
 
 fn words(values: usize, bits: usize) -> usize {
@@ -59,22 +62,33 @@ fn with_transposed_scales(
     shape @ [rows, columns]: [usize; 2],
     (codes, bits): (Entry, usize),
 ) -> Result<Box<dyn PackedTensor>> {
-    let declared = parts.declared_group();
+    let declared = parts.declared_groups();
     let (scales, (groups, group_size)) = parts.take_if("scales", FLOATS, |shape| match *shape {
-        [groups, outputs] if outputs == rows => Some((groups, group_size(columns, groups, declared)?)),
+        [groups, outputs] if outputs == rows => Some((groups, group_size(columns, groups, &declared)?)),
         _ => None,
     })?;
     let zeros = Some(parts.take("qzeros", Dtype::I32, &[groups, words(rows, bits)])?);
     let order = take_order(parts, "g_idx", [columns, groups, group_size])?;
-    Ok(Box::new(Integers { layout, bits, shape, codes, scales, groups, group_size, zeros, order }))
+    Ok(Box::new(Integers {
+        layout,
+        bits,
+        shape,
+        codes,
+        scales,
+        groups,
+        group_size,
+        zeros,
+        order,
+        is_symmetric: OnceLock::new(),
+    }))
 }
 
 pub fn compressed(parts: &mut Parts<'_>, shape @ [rows, columns]: [usize; 2]) -> Result<Box<dyn PackedTensor>> {
     const ZEROS: &str = "weight_zero_point";
     let (codes, bits) = take_codes(parts, "weight_packed", |bits| [rows, words(columns, bits)])?;
-    let declared = parts.declared_group();
+    let declared = parts.declared_groups();
     let (scales, (groups, group_size)) = parts.take_if("weight_scale", FLOATS, |shape| match *shape {
-        [outputs, groups] if outputs == rows => Some((groups, group_size(columns, groups, declared)?)),
+        [outputs, groups] if outputs == rows => Some((groups, group_size(columns, groups, &declared)?)),
         _ => None,
     })?;
     let zeros = match parts.dtype(ZEROS) {
@@ -84,7 +98,18 @@ pub fn compressed(parts: &mut Parts<'_>, shape @ [rows, columns]: [usize; 2]) ->
         Some(_) => Some(parts.take(ZEROS, Dtype::I32, &[words(rows, bits), groups])?),
     };
     let order = take_order(parts, "weight_g_idx", [columns, groups, group_size])?;
-    Ok(Box::new(Integers { layout: Layout::Compressed, bits, shape, codes, scales, groups, group_size, zeros, order }))
+    Ok(Box::new(Integers {
+        layout: Layout::Compressed,
+        bits,
+        shape,
+        codes,
+        scales,
+        groups,
+        group_size,
+        zeros,
+        order,
+        is_symmetric: OnceLock::new(),
+    }))
 }
 
 /// With their width, which their shape tells.
@@ -134,6 +159,16 @@ impl Integers {
         }
     }
 
+    /// Whether every zero point is the middle code, as either version of GPTQ writes it. The config is no guide, since
+    /// some checkpoints, Qwen3.5's among them, have those of version 2 and say 1.
+    fn is_symmetric(&self, zeros: &Numbers<'_>) -> bool {
+        let ones = u32::MAX / ((1 << self.bits) - 1);
+        let middles = ones << (self.bits - 1);
+        let are_all = |word: u32| zeros.bytes.as_chunks().0.iter().all(|&bytes| u32::from_le_bytes(bytes) == word);
+        matches!(self.layout, Layout::Gptq { .. })
+            && *self.is_symmetric.get_or_init(|| are_all(middles) || are_all(middles - ones))
+    }
+
     /// How far a group's zero point is from the middle code.
     fn zero(&self, zeros: &Numbers<'_>, row: usize, group: usize) -> f32 {
         let (word, mask) = (row * self.bits / WORD_BITS, (1 << self.bits) - 1);
@@ -173,7 +208,8 @@ impl PackedTensor for Integers {
             _ => (Codes::Int8, self.codes::<8>(&stored, cut)),
         };
         let unpacked = cut.unpacked(codes, bytes, grouping, cut.each(&groups, scale));
-        let Some(zeros) = self.zeros.as_ref().map(read).transpose()? else { return Ok(unpacked) };
+        let zeros = self.zeros.as_ref().map(read).transpose()?;
+        let Some(zeros) = zeros.filter(|zeros| !self.is_symmetric(zeros)) else { return Ok(unpacked) };
         Ok(unpacked.with_offsets(cut.each(&groups, |row, group| -scale(row, group) * self.zero(&zeros, row, group))))
     }
 }

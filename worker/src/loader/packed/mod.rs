@@ -31,7 +31,7 @@ pub trait PackedTensor: Send + Sync {
     fn unpack<'a>(&self, store: &'a Store, cut: &Cut) -> Result<Unpacked<'a>>;
 }
 
-/// Evenly spaced rows of one of a tensor's matrices. Only FP8 tensors have several, or may be transposed.
+/// Evenly spaced rows of one of a tensor's matrices. Only tensors of whole bytes have several, or may be transposed.
 pub struct Cut {
     pub matrix: usize,
     /// Whether the rows are the stored matrix's columns.
@@ -91,6 +91,10 @@ impl Unpacked<'_> {
     /// A back end does less work without offsets, so those that are all zero are dropped.
     fn with_offsets(self, offsets: Vec<f32>) -> Self {
         Self { offsets: Some(offsets).filter(|offsets| offsets.iter().any(|&offset| offset != 0.0)), ..self }
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.scales.iter().chain(self.offsets.iter().flatten()).all(|factor| factor.is_finite())
     }
 
     pub fn block(&self) -> PackedBlock<'_> {

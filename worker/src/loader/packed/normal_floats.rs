@@ -44,7 +44,9 @@ pub fn nf4(parts: &mut Parts<'_>, [rows, columns]: [usize; 2]) -> Result<Box<dyn
         Some(block) => {
             let levels = parts.take_floats("weight.nested_quant_map", 256)?;
             let scales = parts.take_floats("weight.nested_absmax", blocks.div_ceil(block))?;
-            let offset = state["nested_offset"].as_f64().unwrap_or(0.0) as f32;
+            let Some(offset) = state["nested_offset"].as_f64().map(|offset| offset as f32) else {
+                return Err(parts.refuse(STATE, "has no `nested_offset`; download the checkpoint again"));
+            };
             (parts.take("weight.absmax", Dtype::U8, &[blocks])?, Some(Nested { levels, scales, block, offset }))
         }
     };

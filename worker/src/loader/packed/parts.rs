@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flotilla_models::{Quantisation, Scheme, Tensor};
+use flotilla_models::{Architecture, Quantisation, Scheme, Tensor};
 use safetensors::Dtype;
 
 use super::numbers::{FLOATS, Numbers};
@@ -12,9 +12,11 @@ use crate::loader::store::{Entry, Store, problem};
 
 /// Each of these is in only one family of formats.
 const MARKS: [&str; 4] = ["qweight", "weight_packed", normal_floats::STATE, "weight_scale_2"];
-/// Scales of activations, which a product of wider values has no use for, and a copy of a shape.
+/// Scales and offsets of activations, which a product of wider values has no use for, and a copy of a shape.
 const UNUSED: &str = "input_scale input_zero_point input_global_scale input_scale_ub activation_scale output_scale \
-    q_scale prob_scale weight_shape";
+    output_zero_point q_scale prob_scale q_zero_point k_zero_point v_zero_point k_bias v_bias weight_shape";
+
+const USUAL_GROUP: usize = 128;
 
 /// The tensors of one module, which are taken out of a checkpoint's as they are recognised.
 pub struct Parts<'a> {
@@ -39,8 +41,13 @@ pub fn is_packed(entries: &BTreeMap<String, Entry>, tensor: &str) -> bool {
 }
 
 /// Whether a tensor that a quantiser left behind has no bearing on the answers.
-pub fn is_idle(store: &Store, name: &str, entry: &Entry) -> Result<bool> {
+pub fn is_idle(store: &Store, model: &Architecture, name: &str, entry: &Entry) -> Result<bool> {
     if UNUSED.split(' ').any(|ending| name.strip_suffix(ending).is_some_and(|start| start.ends_with(['.', '_']))) {
+        return Ok(true);
+    }
+    // A head that is tied to the embedding may have been packed and saved all the same.
+    let is_of_unused = |(dot, _)| model.is_ignorable(&format!("{}.weight", &name[..dot]));
+    if !name.ends_with(".bias") && name.match_indices('.').any(is_of_unused) {
         return Ok(true);
     }
     // AutoGPTQ gives every projection a bias, and compressed-tensors may keep a symmetric scheme's zero points.
@@ -62,14 +69,18 @@ impl<'a> Parts<'a> {
         if self.wanted.shape.len() < 2 {
             return Ok(None);
         }
-        let is_fp8 = self.dtype("weight") == Some(Dtype::F8_E4M3);
+        let bytes = self.dtype("weight").filter(|dtype| matches!(dtype, Dtype::F8_E4M3 | Dtype::I8));
         let mark = MARKS.into_iter().find(|mark| self.dtype(mark).is_some());
-        let Some(mark) = mark.or(is_fp8.then_some("weight")) else { return Ok(None) };
+        let Some(mark) = mark.or(bytes.and(Some("weight"))) else { return Ok(None) };
         let Some(scheme) = self.quantisation.map(|quantisation| quantisation.scheme) else {
             return Err(self.refuse(mark, "is quantised, but config.json has no `quantization_config`; restore it"));
         };
-        if is_fp8 && mark == "weight" {
-            return floats::fp8(self).map(Some);
+        if let Some(dtype) = bytes.filter(|_| mark == "weight") {
+            // Other tools keep two codes in such a byte, or have scales that mean something else.
+            if dtype == Dtype::I8 && scheme != Scheme::CompressedTensors {
+                return Err(self.refuse(mark, format!("is I8, which has no place in {scheme}")));
+            }
+            return floats::bytes(self, dtype).map(Some);
         }
         let &[rows, columns] = &self.wanted.shape[..] else {
             return Err(self.refuse(mark, "holds several experts, which only FP8 may; save them one by one"));
@@ -87,8 +98,13 @@ impl<'a> Parts<'a> {
     }
 
     /// What the config says, which settles the size of a group where the last one is short.
-    pub(super) fn declared_group(&self) -> Option<usize> {
-        self.quantisation?.packings.get(&self.wanted.name)?.group
+    ///
+    /// The size for this tensor comes first. The forecast has none for a tower, a router or experts that are stored
+    /// otherwise than usual.
+    pub(super) fn declared_groups(&self) -> Vec<usize> {
+        let Some(Quantisation { packings, group_sizes, .. }) = self.quantisation else { return Vec::new() };
+        let own = packings.get(&self.wanted.name).and_then(|packing| packing.group);
+        own.into_iter().chain(group_sizes.iter().copied()).collect()
     }
 
     pub(super) fn peek(&self, part: &str) -> Option<&Entry> {
@@ -143,7 +159,19 @@ impl<'a> Parts<'a> {
 }
 
 /// How many of `size` rows or columns share a scale, given `count` scales. None if no even division gives that.
-pub(super) fn group_size(size: usize, count: usize, declared: Option<usize>) -> Option<usize> {
-    let candidates = [declared, size.checked_div(count).filter(|_| size.is_multiple_of(count)), Some(128)];
-    candidates.into_iter().flatten().find(|&group| size.div_ceil(group) == count)
+pub(super) fn group_size(size: usize, count: usize, declared: &[usize]) -> Option<usize> {
+    let even = size.checked_div(count).filter(|_| size.is_multiple_of(count));
+    declared.iter().copied().chain([USUAL_GROUP]).chain(even).find(|&group| size.div_ceil(group) == count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::group_size;
+
+    #[test]
+    fn a_short_last_block_is_not_mistaken_for_an_even_division() {
+        assert_eq!([&[][..], &[128], &[96]].map(|sizes| group_size(192, 2, sizes)), [Some(128), Some(128), Some(96)]);
+        assert_eq!(group_size(100, 2, &[128, 64]), Some(64), "a block may have fewer rows than columns");
+        assert_eq!([group_size(192, 3, &[128]), group_size(192, 5, &[128])], [Some(64), None]);
+    }
 }
