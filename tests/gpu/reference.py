@@ -1,17 +1,19 @@
 """A shape with random weights in `transformers`, and the errors of logprobs against its float32 results."""
 
 import copy
+import gc
 import json
 import statistics
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from answers import Answers
 from picture import Picture, write_chat_files
+from rule import Errors
 
 LAYERS = 4
 TOKENS_A_PASS = 16_384
@@ -20,14 +22,6 @@ LOGIT_ROWS = 2_048
 # narrower model would attend almost evenly, and hide mistakes in attention.
 GAIN = 1.28
 WARM_UP_RUNS = 3
-
-
-@dataclass
-class Errors:
-    median: float
-    percentile_99: float
-    maximum: float
-    same_greedy: float
 
 
 def text_config(shape: dict[str, Any]) -> dict[str, Any]:
@@ -61,6 +55,9 @@ def _draw(name: str, tensor: torch.Tensor, model: Any) -> None:
 
 
 class Reference:
+    # Whether the model in bfloat16 also rounds inputs or a cache to FP8.
+    has_fp8_noise = False
+
     def __init__(self, shape, device, folder):
         """Also saves the model in `folder`."""
         (folder / "config.json").write_text(json.dumps(_cut(shape)))
@@ -86,18 +83,19 @@ class Reference:
             _draw(name, tensor, model)
         save_file(tensors, folder / "model.safetensors")
         self.device = device
+        self.folder = folder
         self.narrow = model
         self.exact = copy.deepcopy(model).float()
 
-    def errors(self, sequences, starts, top_ids, top_logprobs, picture=None):
-        """Flotilla's errors, then those of `transformers` in bfloat16, each on its own best tokens.
+    def release_memory(self) -> None:
+        """Leaves a server the part of the card that earlier tests have used."""
+        gc.collect()
+        torch.cuda.empty_cache()
 
-        The lists have a row for every token of every sequence from its start on, best first. With a picture there is
-        one sequence.
-        """
-        exact, narrow = (self._states(model, sequences, starts, picture) for model in (self.exact, self.narrow))
-        top_ids, top_logprobs = (torch.tensor(rows, device=self.device) for rows in (top_ids, top_logprobs))
-        assert len(top_ids) == len(exact)
+    def errors(self, answers: Answers) -> tuple[Errors, Errors]:
+        """Flotilla's errors, then those of `transformers` in bfloat16, each on its own best tokens."""
+        exact, narrow = (self._states(model, answers) for model in (self.exact, self.narrow))
+        top_ids, top_logprobs = self._best(answers)
         ours, theirs = [], []
         for first in range(0, len(exact), LOGIT_ROWS):
             rows = slice(first, first + LOGIT_ROWS)
@@ -106,6 +104,15 @@ class Reference:
             ours.append(_compare(truth, top_ids[rows], top_logprobs[rows]))
             theirs.append(_compare(truth, best.indices, best.values))
         return _summarise(ours), _summarise(theirs)
+
+    def distance(self, answers: Answers) -> float:
+        """Flotilla's median error against the model in bfloat16, which is exact enough for one that is wrong."""
+        parts = (it.split(LOGIT_ROWS) for it in (self._states(self.narrow, answers), *self._best(answers)))
+        comparisons = [
+            _compare(self.narrow.lm_head(states).float().log_softmax(-1), ids, logprobs)
+            for states, ids, logprobs in zip(*parts, strict=True)
+        ]
+        return _summarise(comparisons).median
 
     def tower_seconds(self, picture: Picture, runs: int) -> float:
         """In bfloat16, from patches on the device to features on it: the median, under the faster choice of kernels."""
@@ -129,8 +136,13 @@ class Reference:
         kinds = (ids == self.narrow.config.image_token_id).int()
         return {"pixel_values": patches, "image_grid_thw": grid, "mm_token_type_ids": kinds}
 
-    def _states(self, model, sequences, starts, picture):
-        """The final hidden states that predict each token from its sequence's start on."""
+    def _best(self, answers: Answers) -> tuple[torch.Tensor, torch.Tensor]:
+        pairs = torch.tensor(answers.best[answers.rows], dtype=torch.float64, device=self.device)
+        return pairs[..., 0].long(), pairs[..., 1].float()
+
+    def _states(self, model: Any, answers: Answers) -> torch.Tensor:
+        """The final hidden states that predict each token that is judged."""
+        sequences, starts, picture = answers.sequences, answers.starts, answers.picture
         longest = max(map(len, sequences))
         count = max(1, TOKENS_A_PASS // longest)
         states = []
@@ -142,7 +154,8 @@ class Reference:
             hidden = model.model(input_ids=ids, use_cache=False, **inputs).last_hidden_state
             for row, tokens in enumerate(some):
                 states.append(hidden[row, starts[first + row] - 1 : len(tokens) - 1])
-        return torch.cat(states)
+        assert sum(map(len, states)) == len(answers.best)
+        return torch.cat(states)[answers.rows]
 
 
 def _compare(truth, ids, logprobs):

@@ -1,14 +1,18 @@
 """`flotilla serve` on a folder, driven with token ids and pictures."""
 
+import contextlib
 import os
 import re
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import requests
+
+from answers import Answers, Turn
 
 START_SECONDS = 180
 REQUEST_SECONDS = 180
@@ -16,6 +20,9 @@ REPORT_SECONDS = 10
 TOP = 5
 TOWER_METRICS = ("flotilla_tower_seconds_count", "flotilla_tower_seconds_sum")
 BINARY = os.environ.get("FLOTILLA_BIN", "flotilla")
+LONG_PROMPT = 8_192
+# The rest of the GPU is for `transformers`.
+FLAGS = "--max-model-len 9216 --max-num-seqs 256 --gpu-memory-utilization 0.25"
 
 
 class Server:
@@ -44,31 +51,36 @@ class Server:
         text = requests.get(f"{self.url}/metrics", timeout=REQUEST_SECONDS).text
         return [sum(map(float, re.findall(rf"^{name}(?:\{{.*\}})? (\S+)", text, re.MULTILINE))) for name in names]
 
-    def force(self, groups):
-        """Sends all (prompts, continuation) pairs at once. Returns the best tokens at every step of every prompt."""
+    def force(self, turns: list[Turn]) -> Answers:
+        """Sends them all at once."""
 
-        def send(group):
-            prompts, continuation = group
-            choices = self._complete(prompts, max_tokens=len(continuation), forced_token_ids=continuation, logprobs=TOP)
-            assert [choice["token_ids"] for choice in choices] == [continuation] * len(prompts)
+        def send(turn: Turn) -> list[Any]:
+            options = {"forced_token_ids": turn.continuation} | ({"model": turn.model} if turn.model else {})
+            choices = self._complete(turn.prompts, max_tokens=len(turn.continuation), logprobs=TOP, **options)
+            assert [choice["token_ids"] for choice in choices] == [turn.continuation] * len(turn.prompts)
             return [_best(entry) for choice in choices for entry in choice["logprobs"]["top_logprobs"]]
 
-        with ThreadPoolExecutor(len(groups)) as pool:
-            return [row for rows in pool.map(send, groups) for row in rows]
+        before = self.metric("flotilla_steps_total")
+        with ThreadPoolExecutor(len(turns)) as pool:
+            best = [row for rows in pool.map(send, turns) for row in rows]
+        sequences = [prompt + turn.continuation for turn in turns for prompt in turn.prompts]
+        starts = [len(prompt) for turn in turns for prompt in turn.prompts]
+        return Answers(sequences, starts, best, self.metric("flotilla_steps_total") - before)
 
-    def score(self, prompt):
-        """Returns the best tokens at every position of the prompt but the first."""
+    def score(self, prompt: list[int]) -> Answers:
+        """For every position of the prompt but the first."""
         (choice,) = self._complete([prompt], max_tokens=1, prompt_logprobs=TOP)
-        return _best_in_prompt(choice)
+        return Answers([prompt], [1], _best_in_prompt(choice))
 
-    def score_chat(self, parts: list[dict[str, Any]], continuation: list[int]) -> tuple[list[int], list[Any]]:
-        """Returns the prompt and the forced continuation, and the best tokens at every position but the first."""
+    def score_chat(self, parts: list[dict[str, Any]], continuation: list[int], picture: Any) -> Answers:
+        """For every position but the first, of the prompt and of the forced continuation."""
         options = {"forced_token_ids": continuation, "prompt_logprobs": TOP, "logprobs": True, "top_logprobs": TOP}
         answer = self._chat(parts, max_tokens=len(continuation), **options)
         (choice,) = answer["choices"]
         assert choice["token_ids"] == continuation
         steps = [{top["token"]: top["logprob"] for top in it["top_logprobs"]} for it in choice["logprobs"]["content"]]
-        return answer["prompt_token_ids"] + continuation, _best_in_prompt(answer) + list(map(_best, steps))
+        best = _best_in_prompt(answer) + list(map(_best, steps))
+        return Answers([answer["prompt_token_ids"] + continuation], [1], best, picture=picture)
 
     def tower_seconds(self, picture: dict[str, Any]) -> float:
         """What the worker took to encode a picture that it has not seen. Its report may come after the answer."""
@@ -94,6 +106,18 @@ class Server:
         response = requests.post(f"{self.url}/v1/{route}", json=body, timeout=REQUEST_SECONDS)
         assert response.ok, response.text
         return response.json()
+
+
+@contextlib.contextmanager
+def serving(reference: Any, flags: str = "") -> Iterator[Server]:
+    """The reference's checkpoint, on the same device."""
+    reference.release_memory()
+    server = Server(reference.folder, reference.device, f"{FLAGS} {flags}")
+    try:
+        server.await_ready()
+        yield server
+    finally:
+        server.stop()
 
 
 def _best_in_prompt(scored: dict[str, Any]) -> list[Any]:

@@ -46,7 +46,7 @@ for_fixtures!([#[ignore = "needs a GPU"]] vision_ep2: check_layout(2, "--ep 2");
 
 for_each_quantised_fixture!(#[ignore = "needs a GPU"] quantised_one_worker: check_quantised(1, ""));
 for_each_quantised_fixture!(#[ignore = "needs a GPU"] quantised_tp2: check_quantised(2, "--tp 2"));
-for_fixtures!([#[ignore = "needs a GPU"]] quantised_pp2: check_quantised(2, "--pp 2"); gguf_qwen2 "gguf_qwen2" gptq_v2 "gptq_v2");
+for_each_quantised_fixture!(#[ignore = "needs a GPU"] quantised_pp2: check_quantised(2, "--pp 2"));
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_ep2: check_quantised(2, "--ep 2"); fp8_block "fp8_block" nvfp4 "nvfp4");
 for_fixtures!([#[ignore = "needs a GPU"]] quantised_float16: check_quantised(1, "--dtype float16"); awq "awq" gptq "gptq" fp8_block "fp8_block");
 
