@@ -46,14 +46,15 @@ async fn read(adapter: &mut AdapterSpec, model: &Checkpoint) -> anyhow::Result<(
     Ok(())
 }
 
-/// So that one bad adapter in a models file does not take the model's others away.
-pub async fn without_faulty(spec: ModelSpec) -> ModelSpec {
+/// So that one bad adapter in a models file does not take the model's others away. `None` if no adapter is to blame.
+pub async fn without_faulty(spec: ModelSpec) -> Option<ModelSpec> {
     let check = async |adapters| crate::catalog::check(ModelSpec { adapters, ..spec.clone() }).await.map(|it| it.0);
+    check(Vec::new()).await.ok()?;
     let mut sound = Vec::new();
     for adapter in &spec.adapters {
         sound.extend(check(vec![adapter.clone()]).await.into_iter().flat_map(|checked| checked.adapters));
     }
-    if sound.is_empty() { spec } else { check(sound).await.unwrap_or(spec) }
+    Some(if sound.is_empty() { spec } else { check(sound).await.unwrap_or(spec) })
 }
 
 /// Each of `more` takes the place of any with its name.
@@ -72,13 +73,34 @@ pub fn inherited(request: &ModelSpec, stored: Option<&ModelSpec>) -> Vec<Adapter
         let commit = old.filter(|_| declared.contains(asked)).unwrap_or(asked).commit.clone();
         AdapterSpec { commit, ..asked.clone() }
     };
-    let source = &stored.declared.as_deref().unwrap_or(stored).source;
-    let stays = |old: &&AdapterSpec| {
-        request.options.max_loras > 0
-            && request.source == *source
-            && declared.iter().chain(&request.adapters).all(|other| other.name != old.name)
-    };
-    request.adapters.iter().map(at_same_commit).chain(stored.adapters.iter().filter(stays).cloned()).collect()
+    let stays = |_: &&AdapterSpec| request.options.max_loras > 0 && request.source == adapted_source(stored);
+    request.adapters.iter().map(at_same_commit).chain(added(stored, request).filter(stays).cloned()).collect()
+}
+
+/// Gives `spec`, whose declaration is faulty, the adapters that commands added: the earlier version goes on serving.
+pub fn hold_over(spec: &mut ModelSpec, request: &ModelSpec, stored: &ModelSpec) {
+    let added: Vec<_> = added(stored, request).cloned().collect();
+    spec.adapted_source = (!added.is_empty()).then(|| adapted_source(stored).to_owned());
+    replace(spec, added);
+}
+
+/// An adapter that could not be read keeps the content that it had.
+pub fn keep_pins(spec: &mut ModelSpec, stored: &ModelSpec) {
+    for adapter in spec.adapters.iter_mut().filter(|adapter| !adapter.is_pinned()) {
+        if let Some(old) = stored.adapters.iter().find(|old| old.name == adapter.name && old.is_pinned()) {
+            adapter.clone_from(old);
+        }
+    }
+}
+
+/// Those that neither the earlier declaration nor the new one names.
+fn added<'a>(stored: &'a ModelSpec, request: &'a ModelSpec) -> impl Iterator<Item = &'a AdapterSpec> {
+    let declared = stored.declared.iter().flat_map(|old| &old.adapters).chain(&request.adapters);
+    stored.adapters.iter().filter(move |old| declared.clone().all(|other| other.name != old.name))
+}
+
+fn adapted_source(stored: &ModelSpec) -> &str {
+    stored.adapted_source.as_ref().unwrap_or(&stored.declared.as_deref().unwrap_or(stored).source)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use flotilla_models::{Checkpoint, Files};
 /// The model at exactly this checkpoint.
 pub fn pinned(request: ModelSpec, checkpoint: &Checkpoint) -> ModelSpec {
     let commit = Some(checkpoint.commit().to_owned()).filter(|commit| !commit.is_empty());
-    ModelSpec { source: checkpoint.name().to_owned(), commit, unchecked: false, ..request }
+    ModelSpec { source: checkpoint.name().to_owned(), commit, unchecked: false, adapted_source: None, ..request }
 }
 
 /// Resolves the revision in `request.commit`, and refuses a checkpoint or options that no workers could serve.
@@ -71,4 +71,36 @@ pub fn all_names(spec: &ModelSpec) -> impl Iterator<Item = &String> {
 
 pub fn names(spec: &ModelSpec) -> impl Iterator<Item = &String> {
     [&spec.name].into_iter().chain(&spec.aliases)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use flotilla_cluster::{AdapterSpec, ModelOptions};
+    use tempfile::TempDir;
+
+    use super::*;
+
+    const NAME: &str = "model";
+
+    /// A model with room for adapters, which passes its check for as long as the folder is there.
+    pub fn adaptable() -> (TempDir, ModelSpec) {
+        let folder = TempDir::new().unwrap();
+        let config = r#"{"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 64,
+            "intermediate_size": 64, "vocab_size": 512}"#;
+        std::fs::write(folder.path().join("config.json"), config).unwrap();
+        let options = ModelOptions { load_format: LoadFormat::Dummy, max_loras: 1, ..ModelOptions::default() };
+        let source = folder.path().to_str().unwrap().into();
+        (folder, ModelSpec { name: NAME.into(), source, options, ..ModelSpec::default() })
+    }
+
+    pub async fn stored(cluster: &Cluster) -> ModelSpec {
+        cluster.snapshot().await.unwrap().models[NAME].clone()
+    }
+
+    /// Leaves the record as `adapter add` does.
+    pub async fn add_adapter(cluster: &Cluster, name: &str) {
+        let mut spec = stored(cluster).await;
+        spec.adapters.push(AdapterSpec { name: name.into(), digest: "1".into(), rank: 8, ..AdapterSpec::default() });
+        cluster.put(&spec).await.unwrap();
+    }
 }

@@ -67,13 +67,13 @@ async fn resolve(view: &View, request: &ModelSpec) -> ModelSpec {
         Ok((spec, _)) => spec,
         Err(error) => {
             tracing::error!("model {:?} of the models file cannot be served: {error:#}", request.name);
-            let mut spec = adapters::without_faulty(wanted).await;
-            // The replicas of the earlier version go on serving its adapters.
-            let stored = view.models.get(&request.name).map_or(&[][..], |old| &old.adapters);
-            for adapter in spec.adapters.iter_mut().filter(|adapter| !adapter.is_pinned()) {
-                if let Some(old) = stored.iter().find(|old| old.name == adapter.name && old.is_pinned()) {
-                    adapter.clone_from(old);
+            let (sound, stored) = (adapters::without_faulty(wanted.clone()).await, view.models.get(&request.name));
+            let (is_model_faulty, mut spec) = (sound.is_none(), sound.unwrap_or(wanted));
+            if let Some(stored) = stored {
+                if is_model_faulty {
+                    adapters::hold_over(&mut spec, request, stored);
                 }
+                adapters::keep_pins(&mut spec, stored);
             }
             ModelSpec { unchecked: true, ..spec }
         }
@@ -88,4 +88,52 @@ fn pinned_commit(view: &View, request: &ModelSpec) -> Option<String> {
         !old.unchecked && old.source == request.source && asked == Some((&request.source, &request.commit))
     };
     view.models.get(&request.name).into_iter().chain(proven).find(is_same_checkpoint)?.commit.clone()
+}
+
+#[cfg(test)]
+mod tests {
+    use flotilla_cluster::{AdapterSpec, ModelOptions};
+
+    use super::*;
+    use crate::catalog::tests::{adaptable, add_adapter, stored};
+
+    /// Whether the line passed, and the model's adapters that routers then offer.
+    async fn outcome(cluster: &Cluster, line: &ModelSpec) -> (bool, Vec<String>) {
+        let is_complete = apply(cluster, std::slice::from_ref(line)).await.unwrap();
+        let offered = stored(cluster).await.adapters.into_iter().filter(AdapterSpec::is_pinned);
+        (is_complete, offered.map(|adapter| adapter.name).collect())
+    }
+
+    #[tokio::test]
+    async fn an_added_adapter_outlasts_any_faulty_line_but_not_another_checkpoint() {
+        let ((_folder, good), (_other_folder, other), cluster) = (adaptable(), adaptable(), Cluster::in_process());
+        let mistyped = |source: &str| ModelSpec { source: source.into(), ..good.clone() };
+        let too_deep = ModelOptions { pp: Some(99), max_loras: 0, ..good.options.clone() };
+        outcome(&cluster, &good).await;
+        add_adapter(&cluster, "added").await;
+        for line in [mistyped("/no/such"), mistyped("/nor/this"), ModelSpec { options: too_deep, ..other.clone() }] {
+            assert_eq!(outcome(&cluster, &line).await, (false, vec!["added".into()]));
+            let before = stored(&cluster).await;
+            outcome(&cluster, &line).await;
+            assert_eq!(stored(&cluster).await, before, "trying again writes nothing");
+        }
+        assert_eq!(outcome(&cluster, &good).await, (true, vec!["added".into()]));
+        assert_eq!(stored(&cluster).await.adapted_source, None);
+
+        outcome(&cluster, &mistyped("/no/such")).await;
+        assert_eq!(outcome(&cluster, &other).await, (true, vec![]));
+    }
+
+    #[tokio::test]
+    async fn a_listed_adapter_keeps_its_content_through_a_faulty_line() {
+        let ((_folder, good), cluster) = (adaptable(), Cluster::in_process());
+        let listed = AdapterSpec { name: "listed".into(), source: "/gone".into(), ..AdapterSpec::default() };
+        outcome(&cluster, &good).await;
+        add_adapter(&cluster, "listed").await;
+        let (line, before) = (ModelSpec { adapters: vec![listed], ..good }, stored(&cluster).await);
+        cluster.put(&ModelSpec { declared: Some(Box::new(line.clone())), ..before.clone() }).await.unwrap();
+
+        assert!(!outcome(&cluster, &ModelSpec { source: "/no/such".into(), ..line }).await.0);
+        assert_eq!(stored(&cluster).await.adapters, before.adapters);
+    }
 }

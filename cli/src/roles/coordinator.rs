@@ -107,9 +107,13 @@ pub async fn coordinate(
 
 /// Adds or updates the model, unless these very flags already did: then `model update` has the last word.
 async fn declare(cluster: &Cluster, request: ModelSpec) -> anyhow::Result<()> {
+    declare_after(cluster, cluster.snapshot().await.unwrap_or_default(), request).await
+}
+
+/// It checks the model without waiting for etcd, so `view` may be empty.
+async fn declare_after(cluster: &Cluster, view: View, request: ModelSpec) -> anyhow::Result<()> {
     let is_declared =
         |view: &View| view.models.get(&request.name).is_some_and(|it| it.declared.as_deref() == Some(&request));
-    let view = cluster.snapshot().await.unwrap_or_default();
     if is_declared(&view) {
         return Ok(());
     }
@@ -122,7 +126,6 @@ async fn declare(cluster: &Cluster, request: ModelSpec) -> anyhow::Result<()> {
         if is_declared(&view) {
             return Ok(());
         }
-        // The first view was empty if etcd was away.
         if inherited(&view) != adapters {
             adapters = inherited(&view);
             checked = check(adapters.clone()).await?.0;
@@ -133,5 +136,23 @@ async fn declare(cluster: &Cluster, request: ModelSpec) -> anyhow::Result<()> {
             saved => return saved.map(drop),
         }
         sleep(RETRY_DELAY).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::tests::{adaptable, add_adapter, stored};
+
+    #[tokio::test]
+    async fn new_flags_keep_an_added_adapter_even_if_etcd_was_away_at_first() {
+        let ((_folder, mut request), cluster) = (adaptable(), Cluster::in_process());
+        declare(&cluster, request.clone()).await.unwrap();
+        add_adapter(&cluster, "added").await;
+        let before = stored(&cluster).await;
+        request.options.max_num_seqs = 7;
+        declare_after(&cluster, View::default(), request).await.unwrap();
+        let after = stored(&cluster).await;
+        assert_eq!((after.options.max_num_seqs, after.adapters), (7, before.adapters));
     }
 }

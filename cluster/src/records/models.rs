@@ -46,6 +46,9 @@ pub struct ModelSpec {
     /// That file's line has yet to pass its check, and `commit` may still be a branch.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unchecked: bool,
+    /// While it is `unchecked`: the source, as declared, for which commands added its adapters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapted_source: Option<String>,
 }
 
 impl Default for ModelSpec {
@@ -66,6 +69,7 @@ impl Default for ModelSpec {
             declared: None,
             from_file: false,
             unchecked: false,
+            adapted_source: None,
         }
     }
 }
@@ -130,7 +134,7 @@ pub struct ModelOptions {
     pub quantization: Option<Quantization>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fp8_cache: Option<Fp8Cache>,
-    /// Bounds on a picture's area after resizing, in place of the checkpoint's. Only routers read them.
+    /// Bounds on a picture's area after resizing, in place of the checkpoint's. A replica's room follows the upper one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_pixels: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]

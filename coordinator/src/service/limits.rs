@@ -38,7 +38,7 @@ impl Limits {
             .map_err(Status::invalid_argument)
     }
 
-    /// In a rollout that makes room for an adapter, other replicas have it first.
+    /// In a rollout that makes room for an adapter, other replicas have it first. The router tries those.
     fn check_adapter(&self, request: &GenerateRequest) -> Result<(), Status> {
         let Some(adapter) = &request.adapter else { return Ok(()) };
         if adapter.digest.is_empty() {
@@ -48,7 +48,7 @@ impl Limits {
             return Ok(());
         }
         let cause = format!("the replica has no room for `{}` until its model has been updated", adapter.name);
-        Err(if request.resumed { Status::not_found(cause) } else { Status::resource_exhausted(cause) })
+        Err(Status::resource_exhausted(cause))
     }
 
     fn check_lengths(&self, request: &GenerateRequest) -> Result<(), String> {
@@ -123,7 +123,7 @@ fn check_sampling(sampling: &Sampling) -> Result<(), String> {
 
 #[cfg(test)]
 mod tests {
-    use flotilla_proto::internal::TokenBias;
+    use flotilla_proto::internal::{Adapter, TokenBias};
     use tonic::Code;
 
     use super::*;
@@ -142,6 +142,19 @@ mod tests {
     #[test]
     fn a_request_that_exactly_fills_the_context_passes() {
         check(|_| {}).unwrap();
+    }
+
+    #[test]
+    fn an_adapter_without_room_is_sent_elsewhere_whether_or_not_it_is_a_resume() {
+        let adapter = Adapter { name: "sql".into(), digest: "1".into(), rank: 32, ..Adapter::default() };
+        for resumed in [false, true] {
+            let request = GenerateRequest { adapter: Some(adapter.clone()), resumed, ..request(vec![1], 1) };
+            let codes = [None, Some(16), Some(32)].map(|rank| {
+                let adapter_room = rank.map(|rank| AdapterRoom { slots: 1, rank });
+                Limits { adapter_room, ..Limits::default() }.check_adapter(&request).map_err(|status| status.code())
+            });
+            assert_eq!(codes, [Err(Code::ResourceExhausted), Err(Code::ResourceExhausted), Ok(())]);
+        }
     }
 
     #[test]

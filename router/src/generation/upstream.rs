@@ -1,11 +1,11 @@
 //! One choice's calls to coordinators: the first, and another each time that its replica is lost.
 
-use std::{error::Error, pin::Pin, sync::Arc};
+use std::{error::Error, pin::Pin, sync::Arc, time::Duration};
 
 use flotilla_cluster::trace::{KeyValue, Span, SpanKind, count};
 use flotilla_proto::internal::{Form, GenerateRequest, GenerateUpdate, Sampling};
 use futures::{Stream, stream};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::{Code, Status, Streaming};
 
@@ -25,6 +25,8 @@ use crate::{
 const FRUITLESS_LOSSES: u32 = 5;
 /// The balancer offers the least loaded first, so there is little hope in the rest.
 const FULL_REPLICAS_TRIED: usize = 3;
+/// Before a resume that no replica had room for asks them again.
+const ROOM_RETRY: Duration = Duration::from_millis(250);
 const SILENT: &str = "its coordinator stopped answering";
 
 /// Dropping it cancels the sequence.
@@ -145,13 +147,20 @@ impl Sequence {
         let known_tokens = prompt.tokens.len() + self.choice.generated().len();
         let has_media = prompt.media.iter().any(|media| media.description.form() == Form::Pixels);
         let kind = if self.was_accepted { Kind::Resume(known_tokens) } else { Kind::New };
+        // When a replica first had no room for this resume, and what it said.
+        let mut refusal: Option<(Instant, String)> = None;
         loop {
             self.begin_span();
             let context = prompt.tokens.len() + prompt.max_tokens as usize;
-            let seat = self
-                .pool
-                .seat(&Demand { prefixes: &prompt.prefixes, context, kind, has_media, full: &full }, since)
-                .await?;
+            let demand = Demand { prefixes: &prompt.prefixes, context, kind, has_media, full: &full };
+            let seat = match (self.pool.seat(&demand, since).await, &refusal) {
+                (Err(error), Some((at, cause))) if error.kind == ErrorKind::Overloaded => {
+                    self.await_room(*at, cause).await?;
+                    full.clear();
+                    continue;
+                }
+                (seat, _) => seat?,
+            };
             self.span.describe(|| [KeyValue::new("flotilla.replica", seat.replica.id.clone())]);
             let (message, connection) = (self.message(&seat)?, &seat.replica.connection);
             let (mut client, mut abandoned) = (connection.client(), Box::pin(connection.abandoned()));
@@ -163,16 +172,26 @@ impl Sequence {
                     Err(status) => status.into(),
                 },
             };
-            if matches!(interruption, Interruption::Full(_))
-                && kind == Kind::New
-                && full.len() + 1 < FULL_REPLICAS_TRIED
-            {
-                self.span.fail("the replica's queue is full");
-                full.push(seat.replica_key);
-            } else {
-                self.leave(seat, interruption)?;
+            match interruption {
+                Interruption::Full(error) if self.was_accepted || full.len() + 1 < FULL_REPLICAS_TRIED => {
+                    self.span.fail(&error.message);
+                    full.push(seat.replica_key);
+                    refusal = refusal.or_else(|| self.was_accepted.then(|| (Instant::now(), error.message)));
+                }
+                interruption => self.leave(seat, interruption)?,
             }
         }
+    }
+
+    /// A rollout may yet bring room, as for an adapter. The resume waits outside the pool's line, to hold nobody up.
+    async fn await_room(&self, refused_at: Instant, cause: &str) -> ApiResult<()> {
+        let patience = self.pool.patience;
+        if refused_at.elapsed() >= patience {
+            let message = format!("{cause}. The request waited {patience:?} (--resume-timeout)");
+            return Err(ErrorKind::Unavailable.because(message));
+        }
+        sleep(ROOM_RETRY).await;
+        Ok(())
     }
 
     fn begin_span(&mut self) {

@@ -99,6 +99,26 @@ async fn strikes_travel_with_the_request_and_a_resume_is_never_refused() {
 }
 
 #[tokio::test]
+async fn a_resume_that_finds_no_room_for_its_adapter_goes_on_looking_and_holds_nobody_up() {
+    let refusal = || Cue::Refuse(Status::resource_exhausted("no room for `sql`"));
+    let stage = Stage::new().await;
+    let others = ["b", "c", "d", "e", "f"].map(|id| ReplicaPulse { context_length: 32, ..replica_of(id, &stage.spec) });
+    stage.coordinator.report(others);
+    eventually(async || stage.get("/v1/models").await.text().await.unwrap().contains(":32")).await;
+    stage.coordinator.cue(lost_after(2));
+    (0..7).for_each(|_| stage.coordinator.cue(refusal()));
+    assert_eq!(stage.post(COMPLETE, json!({"prompt": "a", "max_tokens": 4})).await["choices"][0]["text"], "xxxx");
+    assert_eq!(stage.metric("resumes_total").await, 1);
+
+    let stage = Stage::with(checkpoint(), Limits { resume_timeout: Duration::from_secs(1), ..Limits::default() }).await;
+    stage.coordinator.cue(lost_after(1));
+    (0..100).for_each(|_| stage.coordinator.cue(refusal()));
+    let error = error_of(stage.send(COMPLETE, json!({"prompt": "a"}).to_string()).await, 503).await;
+    assert_eq!(error["message"], "no room for `sql`. The request waited 1s (--resume-timeout)");
+    assert_eq!(stage.get("/ready").await.status(), 200, "the replica is still good for other requests");
+}
+
+#[tokio::test]
 async fn a_stream_leaves_a_silent_coordinator_within_three_seconds_but_not_a_slow_one() {
     let stage = Stage::new().await;
     stage.coordinator.cue(one_token_then_silence());
