@@ -58,8 +58,7 @@ fn candidates<'s>(
     rank: Seat,
 ) -> impl Iterator<Item = Seat> + 's {
     let suits = move |&seat: &Seat| fleet[seat].family == fleet[rank].family && model.demand.can_encode(&fleet[seat]);
-    let is_unnamed = |seat: &Seat| fleet.stranded.get().is_none_or(|stranded| !stranded.contains(seat));
-    seats.iter().rev().copied().filter(suits).filter(is_unnamed)
+    seats.iter().rev().copied().filter(suits).filter(|&seat| !fleet[seat].is_stranded)
 }
 
 impl Pool<'_> {

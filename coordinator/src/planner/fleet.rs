@@ -1,7 +1,5 @@
 //! The workers in the one order in which the planner considers them.
 
-use std::cell::OnceCell;
-use std::collections::BTreeSet;
 use std::{
     cmp::Reverse,
     collections::HashMap,
@@ -19,11 +17,11 @@ pub struct Member<'a> {
     /// Shared by workers that may form a replica together: those of one pool, kind of hardware and build.
     pub family: usize,
     pub host_number: usize,
+    /// Idle, but still named as a rank by a replica in trouble. Only another replica, which removes that one, may take it.
+    pub is_stranded: bool,
 }
 
 pub struct Fleet<'a> {
-    /// Idle, but still named as a rank by a replica in trouble. Only another replica, which removes that one, may take it.
-    pub stranded: OnceCell<BTreeSet<Seat>>,
     members: Vec<Member<'a>>,
     seats: HashMap<&'a str, Seat>,
     pub hosts: usize,
@@ -45,11 +43,15 @@ impl<'a> Fleet<'a> {
             for &worker in run {
                 let next = hosts.len();
                 let host_number = *hosts.entry(&worker.host).or_insert(next);
-                members.push(Member { worker, family: number, host_number });
+                members.push(Member { worker, family: number, host_number, is_stranded: false });
             }
         }
         let seats = workers.iter().enumerate().map(|(index, worker)| (worker.id.as_str(), Seat(index))).collect();
-        Self { stranded: OnceCell::new(), members, seats, hosts: hosts.len() }
+        Self { members, seats, hosts: hosts.len() }
+    }
+
+    pub fn strand(&mut self, seat: Seat) {
+        self.members[seat.0].is_stranded = true;
     }
 
     pub fn seats(&self) -> impl Iterator<Item = Seat> + use<> {

@@ -35,9 +35,9 @@ pub use types::{
 
 /// The next safe steps from `replicas` towards what `models` ask for. The order of the inputs does not matter.
 pub fn plan(models: &[Model], workers: &[Worker], replicas: &[Replica]) -> Plan {
-    let fleet = Fleet::new(workers);
+    let mut fleet = Fleet::new(workers);
     let mut plan = Plan::default();
-    for mut pool in pools(&fleet, models, replicas, &mut plan.changes) {
+    for mut pool in pools(&mut fleet, models, replicas, &mut plan.changes) {
         pool.repair();
         pool.provide();
         let mut tenants: Vec<_> = (0..pool.tenants.len()).collect();
@@ -64,7 +64,7 @@ pub fn plan(models: &[Model], workers: &[Worker], replicas: &[Replica]) -> Plan 
 
 /// Sorts the cluster into its pools, and removes the replicas of models that are gone.
 fn pools<'a>(
-    fleet: &'a Fleet<'a>,
+    fleet: &'a mut Fleet<'_>,
     models: &'a [Model],
     replicas: &'a [Replica],
     changes: &mut Vec<Change>,
@@ -93,7 +93,12 @@ fn pools<'a>(
         coming.extend(workers.iter().chain(&replica.encoders).filter_map(|id| fleet.find(id)));
     }
     let named = tenants.values().flat_map(|tenant| &tenant.replicas).flat_map(|held| &held.replica.placement.workers);
-    fleet.stranded.get_or_init(|| named.filter_map(|id| fleet.find(id)).filter(|seat| !busy.contains(seat)).collect());
+    for id in named {
+        if let Some(seat) = fleet.find(id).filter(|seat| !busy.contains(seat)) {
+            fleet.strand(seat);
+        }
+    }
+    let fleet = &*fleet;
     for Tenant { model, replicas, .. } in tenants.values_mut() {
         for held in replicas.iter_mut().filter(|held| !held.replica.encoders.is_empty()) {
             held.encoders = encoders::staying(fleet, model, held, &mut busy);

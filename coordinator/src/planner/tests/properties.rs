@@ -1,9 +1,17 @@
 //! Random clusters under random events. [`World`] checks layers, memory and disruption at every step.
 
+use std::{collections::BTreeMap, sync::Mutex};
+
 use flotilla_cluster::ModelOptions;
+use flotilla_models::Architecture;
 use proptest::{collection::vec, option, prelude::*, sample::select};
 
-use super::{GIB, cases::pinning, deepseek, illustrated, llama, mixtral, world::World};
+use super::{
+    GIB,
+    cases::pinning,
+    deepseek, illustrated, llama, mixtral,
+    world::{Prepared, World},
+};
 use crate::planner::*;
 
 #[derive(Clone, Debug)]
@@ -51,6 +59,13 @@ fn event() -> impl Strategy<Value = Event> {
     ]
 }
 
+/// `shape` must tell apart all that `build` may make.
+fn prepared(shape: (&str, usize, usize), options: &ModelOptions, build: impl FnOnce() -> Architecture) -> Prepared {
+    static KNOWN: Mutex<BTreeMap<String, Prepared>> = Mutex::new(BTreeMap::new());
+    let mut known = KNOWN.lock().unwrap();
+    known.entry(format!("{shape:?} {options:?}")).or_insert_with(|| Prepared::new(build(), options)).clone()
+}
+
 fn happen(world: &mut World, number: usize, event: Event) {
     let (workers, models) = (world.workers.len(), world.models.len());
     match event {
@@ -67,16 +82,21 @@ fn happen(world: &mut World, number: usize, event: Event) {
             }
         }
         Event::AddModel { layers, heads, options, least, more } => {
-            let model = world.add_model(&format!("m{number}"), llama(layers, heads), &options);
+            let model = prepared(("llama", layers, heads), &options, || llama(layers, heads));
+            let model = world.add_prepared(&format!("m{number}"), model);
             (model.least_replicas, model.most_replicas) = (least, more.map(|more| least + more));
         }
         Event::AddExperts { layers, is_latent, options, least } => {
-            let model = if is_latent { deepseek(layers, 64) } else { mixtral(2 * layers, 8, 14_336) };
-            world.add_model(&format!("m{number}"), model, &options).least_replicas = least;
+            let model = match is_latent {
+                true => prepared(("deepseek", layers, 64), &options, || deepseek(layers, 64)),
+                false => prepared(("mixtral", layers, 8), &options, || mixtral(2 * layers, 8, 14_336)),
+            };
+            world.add_prepared(&format!("m{number}"), model).least_replicas = least;
         }
         Event::AddIllustrated { layers, encoders, least } => {
             let options = ModelOptions { encoders, ..ModelOptions::default() };
-            world.add_model(&format!("m{number}"), illustrated(layers, 1), &options).least_replicas = least;
+            let model = prepared(("illustrated", layers, 1), &options, || illustrated(layers, 1));
+            world.add_prepared(&format!("m{number}"), model).least_replicas = least;
         }
         Event::Kill(index) if workers > 0 => drop(world.workers.remove(index % workers)),
         Event::Cordon(index) if workers > 0 => world.workers[index % workers].leaving ^= true,

@@ -11,20 +11,34 @@ use flotilla_models::{Architecture, Dtype, Shard};
 use super::GIB;
 use crate::planner::*;
 
+/// Making one takes far longer than planning with it, so tests share them.
+#[derive(Clone)]
+pub struct Prepared(Arc<Architecture>, Arc<Demand>);
+
+impl Prepared {
+    pub fn new(architecture: Architecture, options: &ModelOptions) -> Self {
+        let demand = Arc::new(Demand::new(&architecture, options).unwrap());
+        Self(Arc::new(architecture), demand)
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct World {
     pub models: Vec<Model>,
     pub workers: Vec<Worker>,
     pub replicas: Vec<Replica>,
-    architectures: BTreeMap<String, Architecture>,
+    architectures: BTreeMap<String, Arc<Architecture>>,
     names: usize,
 }
 
 impl World {
     pub fn add_model(&mut self, name: &str, architecture: Architecture, options: &ModelOptions) -> &mut Model {
-        let demand = Arc::new(Demand::new(&architecture, options).unwrap());
+        self.add_prepared(name, Prepared::new(architecture, options))
+    }
+
+    pub fn add_prepared(&mut self, name: &str, Prepared(architecture, demand): Prepared) -> &mut Model {
         self.architectures.insert(name.into(), architecture);
-        let (least_replicas, most_replicas) = (options.dp.unwrap_or(1), options.dp);
+        let (least_replicas, most_replicas) = (demand.options.dp.unwrap_or(1), demand.options.dp);
         self.models.push(Model { least_replicas, most_replicas, ..Model::new(name.into(), demand) });
         self.models.last_mut().unwrap()
     }

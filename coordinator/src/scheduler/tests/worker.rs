@@ -3,7 +3,7 @@
 //! A token's KV is a hash of all the tokens up to it, so a page that is stale, foreign or overwritten is noticed when
 //! it is read. The seed stands in for the cache salt, which a worker is not told.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use flotilla_proto::internal::{Admission, Batch, Logprobs, Media, PAGE_TOKENS, SlotLogprobs, Step, StepDone};
 
@@ -27,6 +27,10 @@ fn is_cross_attended(media: &Media) -> bool {
 
 /// What the model reads for a token.
 pub fn meaning(media: &[Media], position: usize, token: u32) -> u32 {
+    // Every step reads every token again, and unoptimised iterators are slow even when empty.
+    if media.is_empty() {
+        return token;
+    }
     let seen = media.iter().filter(|it| is_cross_attended(it)).chain(medium_at(media, position));
     seen.fold(token, |token, media| token.wrapping_mul(31) ^ (u32::from(media.hash[0]) + 1) << 10 ^ media.height << 20)
 }
@@ -64,7 +68,7 @@ pub struct ModelWorker {
     cross_pages: Vec<u32>,
     /// By id: the content, and whether it has been encoded.
     pub stash: HashMap<u64, (u8, bool)>,
-    slots: HashMap<u32, Resident>,
+    slots: BTreeMap<u32, Resident>,
     steps: u64,
 }
 
@@ -78,7 +82,7 @@ impl ModelWorker {
             cross_pages,
             stash,
             config,
-            slots: HashMap::new(),
+            slots: BTreeMap::new(),
             steps: 0,
         }
     }
@@ -93,7 +97,7 @@ impl ModelWorker {
         }
         assert!(batch.run_counts.iter().sum::<u32>() as usize <= self.config.max_step_tokens);
         assert!(!batch.run_counts.contains(&0));
-        assert_eq!(batch.run_slots.iter().collect::<HashSet<_>>().len(), batch.run_slots.len());
+        assert!(batch.run_slots.iter().enumerate().all(|(index, slot)| !batch.run_slots[..index].contains(slot)));
         if step.graph_size > 0 {
             assert!(step.graph_size as usize >= batch.run_slots.len() && batch.run_counts.iter().all(|&it| it == 1));
         }
