@@ -40,6 +40,9 @@ pub struct Assignment {
     /// Tokens beyond `vocabulary` that a prompt may hold.
     #[serde(skip_serializing_if = "is_default")]
     pub input_only_tokens: usize,
+    /// The pixels of the largest picture that its tower has room for, if `--max-pixels` lowered that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pixel_room: Option<u32>,
 }
 
 /// A worker that holds a replica's vision tower.

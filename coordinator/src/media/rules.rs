@@ -12,6 +12,8 @@ pub struct MediaRules {
     pub takes_pictures: bool,
     /// The size of the cross-attention pool; 0 for a model that has none.
     pub cross_pages: u32,
+    /// In a picture or a frame, if `--max-pixels` lowered the tower's room.
+    pub pixel_room: Option<u32>,
 }
 
 impl MediaRules {
@@ -54,6 +56,12 @@ impl MediaRules {
             return Err(format!("has {rows} rows of features for {tokens} tokens"));
         }
         let pixels = [media.frames, media.height, media.width].into_iter().map(u128::from).product::<u128>();
+        let area = u64::from(media.height) * u64::from(media.width);
+        if let Some(room) = self.pixel_room.filter(|&room| media.form() == Form::Pixels && area > room.into()) {
+            return Err(format!(
+                "has {area} pixels, and the replica has room for {room}: --max-pixels has changed. Send the request again"
+            ));
+        }
         let is_whole = match media.form() {
             Form::Pixels => is_picture && pixels > 0 && u128::from(bytes) >= 3 * pixels,
             Form::Float32 => bytes > 0 && bytes % (4 * u64::from(rows)) == 0,
@@ -74,7 +82,7 @@ mod tests {
 
     #[test]
     fn each_refusal_names_the_medium_and_its_cause() {
-        let rules = MediaRules { takes_pictures: true, cross_pages: 0 };
+        let rules = MediaRules { takes_pictures: true, ..MediaRules::default() };
         let second = |change: fn(&mut Media)| {
             let mut media = [picture(1, 2..6), picture(2, 6..10)];
             change(&mut media[1]);
@@ -97,5 +105,10 @@ mod tests {
         let refusal = |rules: MediaRules| rules.check(&[picture(1, 0..17)], 20).unwrap_err();
         assert!(refusal(MediaRules::default()).contains("--language-only"));
         assert!(refusal(MediaRules { cross_pages: 1, ..rules }).contains("pool holds 16"));
+        assert!(
+            refusal(MediaRules { pixel_room: Some(16), ..rules })
+                .contains("17 pixels, and the replica has room for 16")
+        );
+        MediaRules { pixel_room: Some(17), ..rules }.check(&[picture(1, 0..17)], 20).unwrap();
     }
 }

@@ -1,16 +1,16 @@
 //! What a model asks of a worker, worked out once so that planning is plain arithmetic.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use flotilla_cluster::{Drafter, Dtype as AskedDtype, ExpertLayout, ModelOptions, Quantization, Speculation, Split};
-use flotilla_models::{Architecture, Rounding, TensorRank};
+use flotilla_models::{Architecture, Dtype, Rounding, TensorRank, Vision};
 use flotilla_proto::internal;
 
 use super::{
     Hardware, Layout, LayoutError, Worker,
     costs::Costs,
     splits,
-    width::{LayerKinds, OnEach, Width, weighers, working_bytes},
+    width::{LayerKinds, OnEach, Width, weighers},
 };
 
 const PAGE_TOKENS: u64 = internal::PAGE_TOKENS as u64;
@@ -43,11 +43,10 @@ pub struct Demand {
     experts: Option<(Vec<usize>, u32)>,
     vocabulary: usize,
     input_only_tokens: usize,
-    /// What an encoder holds, and what it works in on a GPU.
+    /// What an encoder holds, and what it works in on a GPU for each row.
     tower_bytes: OnEach<u64>,
-    tower_working_bytes: u64,
-    /// The tokens of the largest picture, where those decide what the tower works in.
-    picture_tokens: Option<usize>,
+    tower_row_bytes: u64,
+    vision: Option<Arc<Vision>>,
     max_model_len: u32,
     pub(super) options: ModelOptions,
 }
@@ -93,7 +92,6 @@ impl Demand {
         let grouped = widths.iter().filter(|width| width.split.attention_groups > 1);
         let expert_layers = || model.expert_layers().map(|(layer, _)| layer).collect();
         let pinned = options.kv_pages.map(|pages| u64::from(pages.max(1)) * PAGE_TOKENS);
-        let grid = model.vision.as_ref().filter(|vision| vision.tile_size().is_none());
         let in_pages = |tokens: u32| u64::from(tokens.max(1)).next_multiple_of(PAGE_TOKENS);
         Ok(Self {
             layers,
@@ -112,8 +110,8 @@ impl Demand {
             vocabulary: model.vocabulary,
             input_only_tokens: model.input_vocabulary().saturating_sub(model.vocabulary),
             tower_bytes: weighers(model, options).map(|weigher| weigher.tower(TensorRank::ALONE)),
-            tower_working_bytes: working_bytes(model, options, TensorRank::ALONE),
-            picture_tokens: grid.map(|vision| vision.most_pixels(max_model_len as usize) / vision.cell_size().pow(2)),
+            tower_row_bytes: model.vision.as_ref().map_or(0, |it| it.row_bytes(TensorRank::ALONE, Dtype::Bf16)),
+            vision: model.vision.clone().map(Arc::new),
             max_model_len,
             options: options.clone(),
         })
@@ -137,20 +135,38 @@ impl Demand {
         *self.tower_bytes.on(hardware)
     }
 
+    /// Unlike the other options that it depends on, this one changes within a version of a model.
+    pub fn follow_max_pixels(self: &mut Arc<Self>, max_pixels: Option<u32>) {
+        if self.options.max_pixels != max_pixels {
+            Arc::make_mut(self).options.max_pixels = max_pixels;
+        }
+    }
+
+    /// See [`Vision::pixel_room`].
+    pub fn pixel_room(&self) -> Option<u32> {
+        let vision = self.vision.as_ref().filter(|_| !self.options.language_only)?;
+        vision.pixel_room(self.max_model_len as usize, self.options.max_pixels)
+    }
+
+    fn tower_rows(&self) -> u64 {
+        let rows = |it: &Vision| it.most_rows(it.most_pixels(self.max_model_len as usize, self.pixel_room()));
+        self.vision.as_deref().map_or(0, rows) as u64
+    }
+
     /// A sentence to append to a refusal, if room for smaller pictures could make up for what is missing.
     pub(super) fn picture_advice(&self, width: &Width, hardware: Hardware, missing_bytes: u64) -> String {
         let bytes = self.costs(width, hardware).working_bytes;
-        let Some(tokens) = self.picture_tokens.filter(|_| (1..bytes).contains(&missing_bytes)) else {
+        let least = self.vision.as_ref().map_or(0, |vision| vision.most_rows(0) as u64 * width.tower_row_bytes);
+        if !(1..=bytes.saturating_sub(least)).contains(&missing_bytes) {
             return String::new();
-        };
+        }
         let bytes = super::size(bytes);
-        format!(
-            ". The vision tower keeps {bytes} for the largest picture; a --max-model-len below {tokens} shrinks that"
-        )
+        format!(". The vision tower keeps {bytes} for the largest picture; a low --max-pixels shrinks that")
     }
 
     pub(super) fn can_encode(&self, worker: &Worker) -> bool {
-        let reserve = if worker.hardware == Hardware::Cpu { 0 } else { DRIVER_BYTES + self.tower_working_bytes };
+        let reserve =
+            if worker.hardware == Hardware::Cpu { 0 } else { DRIVER_BYTES + self.tower_rows() * self.tower_row_bytes };
         let costs = Costs { reserve, ..self.costs(&self.widths[0], worker.hardware) };
         self.runs_on(worker.hardware) && costs.budget(worker) >= self.tower_bytes(worker.hardware)
     }
@@ -220,7 +236,7 @@ impl Demand {
             }
         };
         let utilization = self.options.gpu_memory_utilization.into();
-        let working_bytes = if hardware == Hardware::Cpu { 0 } else { width.working_bytes };
+        let working_bytes = if hardware == Hardware::Cpu { 0 } else { self.tower_rows() * width.tower_row_bytes };
         let slots = self.options.max_num_seqs as u64;
         let most_states = slots
             + match self.options.state_cache_bytes {

@@ -31,8 +31,8 @@ pub(super) struct Width {
     /// Before each layer and after the last.
     pub running: Vec<Sums>,
     pub weights: OnEach<WeightBytes>,
-    /// What the first stage's tower works in on a GPU.
-    pub working_bytes: u64,
+    /// What the first stage's tower works in on a GPU, for each row.
+    pub tower_row_bytes: u64,
     pub is_tied: bool,
     /// For one token in one layer.
     pub gpu_kv: u64,
@@ -78,12 +78,6 @@ pub(super) struct Sums {
     /// The rows of KV that they keep for one token.
     pub kv_rows: u64,
     pub state_bytes: u64,
-}
-
-/// What a rank's vision tower works in on a GPU, for the largest picture.
-pub(super) fn working_bytes(model: &Architecture, options: &ModelOptions, rank: TensorRank) -> u64 {
-    let context = options.max_model_len.map_or(model.default_context_length(), |tokens| tokens as usize);
-    model.vision.as_ref().map_or(0, |vision| vision.working_bytes(vision.most_pixels(context), rank, Dtype::Bf16))
 }
 
 pub(super) fn weighers<'a>(model: &'a Architecture, options: &ModelOptions) -> OnEach<Weigher<'a>> {
@@ -226,7 +220,7 @@ impl Width {
             },
             running,
             weights,
-            working_bytes: of_towers(&|rank| working_bytes(model, options, rank)),
+            tower_row_bytes: of_towers(&|rank| model.vision.as_ref().map_or(0, |it| it.row_bytes(rank, Dtype::Bf16))),
             is_tied: model.head.is_tied(),
             gpu_kv: of_layers(&gpu_kv_values),
             cpu_kv: of_layers(&cpu_kv_values),

@@ -192,6 +192,7 @@ fn load(assignment: &Assignment, Rank(index): Rank, placement: &[LayerExperts]) 
         redundant_experts: spec.options.redundant_experts,
         experts: own_layers.map(experts::to_wire).collect(),
         tower: tower(&spec.options).into(),
+        pixel_room: assignment.pixel_room,
         adapter_room: spec.options.adapter_room(),
         speculation: crate::drafter::to_wire(&spec.options),
     }

@@ -133,8 +133,7 @@ mod tests {
 
     fn hold(grammars: &mut Grammars, arrival: usize, grammar: usize) -> SequenceId {
         let request = GenerateRequest { grammar: grammar.to_string(), ..request(vec![1], 1) };
-        let (id, rules) =
-            (SequenceId::new(arrival as u64, false), MediaRules { takes_pictures: false, cross_pages: 0 });
+        let (id, rules) = (SequenceId::new(arrival as u64, false), MediaRules::default());
         grammars.hold(id, Box::new(Sequence::new(request, false, rules)));
         id
     }

@@ -133,7 +133,11 @@ impl Replica {
             sequences: config.max_sequences as usize * groups as usize + model.options.max_waiting_requests as usize,
             adapter_room: model.options.adapter_room(),
             input_only_tokens: self.station.assignment.input_only_tokens,
-            media: MediaRules { takes_pictures: config.library.feature_row_bytes > 0, cross_pages: config.cross_pages },
+            media: MediaRules {
+                takes_pictures: config.library.feature_row_bytes > 0,
+                cross_pages: config.cross_pages,
+                pixel_room: self.station.assignment.pixel_room,
+            },
         };
         let (session, port) = Session::open(limits, model.options.prefix_caching, &self.service_runtime);
         self.station.serve(session, self.metrics.load());

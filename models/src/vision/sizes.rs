@@ -24,12 +24,20 @@ pub struct TowerRoom {
 }
 
 impl Vision {
-    /// The most pixels in a picture or a frame, for which workers reserve memory.
-    pub fn most_pixels(&self, max_model_len: usize) -> usize {
+    /// The most pixels in a picture or a frame, for which workers reserve memory. `room` is a [`Self::pixel_room`].
+    pub fn most_pixels(&self, max_model_len: usize, room: Option<u32>) -> usize {
+        let most = room.map_or(MOST_PIXELS, |room| room as usize);
         match self.cutting {
-            Cutting::Grid { .. } => MOST_PIXELS.min(max_model_len * self.cell_size().pow(2)),
+            Cutting::Grid { .. } => most.min(max_model_len * self.cell_size().pow(2)),
             _ => MOST_PIXELS,
         }
+    }
+
+    /// What pictures sized to `max_pixels` need, if that is less than any picture might. Rounding a narrow picture to
+    /// whole cells, or a video to whole groups of frames, can add almost half.
+    pub fn pixel_room(&self, max_model_len: usize, max_pixels: Option<u32>) -> Option<u32> {
+        let room = (max_pixels? as usize * 3 / 2).max(FEWEST_ROWS * self.patch_size.pow(2));
+        (self.tile_size().is_none() && room < self.most_pixels(max_model_len, None)).then_some(room as u32)
     }
 
     /// The rows to reserve for, given the most pixels in a picture or a frame.
@@ -61,8 +69,8 @@ impl Vision {
         TowerRoom { hidden: tower.width, kept: tower.kept_width, wide: wide.max(read), narrow: narrow.max(read) }
     }
 
-    /// The tower's working memory for pictures or frames of up to this many pixels.
-    pub fn working_bytes(&self, most_pixels: usize, rank: TensorRank, dtype: Dtype) -> u64 {
+    /// The tower's working memory for each of its [`Self::most_rows`].
+    pub fn row_bytes(&self, rank: TensorRank, dtype: Dtype) -> u64 {
         let TowerRoom { hidden, kept, wide, narrow } = self.room(rank);
         let features = self.feature_width().div_ceil(self.merge_size.pow(2));
         // A GPU copies keys and values into padded heads, once for whole frames and once for windows.
@@ -70,8 +78,7 @@ impl Vision {
         let keys = attentions * 2 * rank.tower_heads(&self.tower).len() * self.tower.head_size().next_multiple_of(64);
         // One more hidden state holds a rank's part of a sum, and pixels arrive as bytes.
         let values = 2 * hidden + kept + wide + narrow + features + keys;
-        let row = values * dtype.bytes() + self.tower.patches.weight.columns;
-        self.most_rows(most_pixels) as u64 * row as u64
+        (values * dtype.bytes() + self.tower.patches.weight.columns) as u64
     }
 
     pub fn feature_bytes(&self, shape: MediaShape, dtype: Dtype) -> u64 {

@@ -20,6 +20,7 @@ use super::{
 use crate::{
     error::{ApiError, ErrorKind},
     link::{Link, News},
+    media::Policy,
     metrics::RouterMetrics,
     pool::{Outlook, Pool, Replica},
 };
@@ -149,7 +150,10 @@ impl Follower<'_> {
             let capacity = spec.options.max_waiting_requests as usize + spec.options.max_num_seqs as usize;
             pool.update(replicas, outlook, capacity);
             let context = reported.or(recorded).or(spec.options.max_model_len);
-            let (metadata, policy) = (loader.metadata(), (&spec.options).into());
+            let assignments = view.assignments.values().filter(|it| it.model.name == *name && !it.retiring);
+            let assignments = assignments.filter(|it| Origin::from(&it.model) == origin);
+            let pixel_room = assignments.filter_map(|it| it.pixel_room).min();
+            let (metadata, policy) = (loader.metadata(), Policy::new(&spec.options, pixel_room));
             Version { name: name.clone(), metadata, pool: pool.clone(), context, is_hopeless, policy }
         };
         let versions = origins.into_iter().map(version).collect();

@@ -56,12 +56,14 @@ pub struct Policy {
     language_only: bool,
     min_pixels: Option<usize>,
     max_pixels: Option<usize>,
+    /// The least among its replicas. It lags behind a `max_pixels` that was raised, until that has rolled out.
+    pixel_room: Option<u32>,
 }
 
-impl From<&ModelOptions> for Policy {
-    fn from(options: &ModelOptions) -> Self {
+impl Policy {
+    pub fn new(options: &ModelOptions, pixel_room: Option<u32>) -> Self {
         let [min_pixels, max_pixels] = [options.min_pixels, options.max_pixels].map(|pixels| Some(pixels? as usize));
-        Self { language_only: options.language_only, min_pixels, max_pixels }
+        Self { language_only: options.language_only, min_pixels, max_pixels, pixel_room }
     }
 }
 
@@ -152,7 +154,7 @@ impl Sizer<'_> {
 
     /// What workers reserve for a picture or a frame.
     fn room(&self) -> usize {
-        self.sight.vision.most_pixels(self.context)
+        self.sight.vision.most_pixels(self.context, self.policy.pixel_room)
     }
 
     /// Rounding to whole cells may pass the bounds, which the reference allows.

@@ -1,6 +1,6 @@
 //! How many tokens a picture gets, and where.
 
-use flotilla_tests::{CHAT, Checkpoint, Reference, Server, data_url, merged};
+use flotilla_tests::{CHAT, Checkpoint, Cluster, MODEL, Reference, Server, data_url, eventually, merged};
 use serde_json::{Value, json};
 
 use super::{ask, assert_alike, noise, picture, text};
@@ -48,6 +48,28 @@ async fn a_picture_is_sized_as_the_reference_does_within_the_bounds_asked_for() 
     let capped = Server::of("qwen2_vl", "--min-pixels 7056 --max-pixels 12544").await;
     assert_eq!(picture_tokens(&capped, square, json!({"max_pixels": 1_000_000})).await, 16);
     assert_eq!(picture_tokens(&capped, picture(&noise(28, 28, 0)), json!({})).await, 9);
+}
+
+#[tokio::test]
+async fn a_raised_max_pixels_applies_as_far_as_the_replicas_have_room() {
+    let mut cluster = Cluster::new().await;
+    cluster.add_router("").await;
+    cluster.add_coordinator("").await;
+    let worker = cluster.add_worker("").await;
+    cluster.add_model(MODEL, &Checkpoint::of("qwen2_vl"), "--max-pixels 12544").await;
+    let before = cluster.await_replicas(1).await.epochs();
+    cluster.await_ready().await;
+    // The least room is for 1,024 tokens. A refusal counts them without running the tower.
+    let counts = async |tokens: usize| {
+        let body = ask(&[picture(&noise(28, 28, 0))], json!({"min_pixels": 1600 * 784, "max_tokens": 4000}));
+        cluster.post(CHAT, body).await.text.contains(&tokens.to_string())
+    };
+    cluster.operate(&format!("cordon {worker}")).await.success();
+    cluster.operate(&format!("model update {MODEL} --max-pixels 1254400")).await.success();
+    eventually("the router keeps to the replica's room", async || counts(1024 * 784).await).await;
+    assert_eq!(cluster.status().await.epochs(), before);
+    cluster.operate(&format!("uncordon {worker}")).await.success();
+    eventually("the replica has formed with more room", async || counts(1600).await).await;
 }
 
 #[tokio::test]

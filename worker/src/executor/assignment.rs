@@ -75,7 +75,8 @@ impl Assignment {
             "float32" => Some(Dtype::F32),
             other => return Err(Error::Command(format!("{other:?} is not a dtype"))),
         };
-        let most_pixels = architecture.vision.as_ref().map_or(0, |vision| vision.most_pixels(capacity.context));
+        let most_pixels =
+            architecture.vision.as_ref().map_or(0, |vision| vision.most_pixels(capacity.context, load.pixel_room));
         let (shard, dummy_weights) = (Shard { layers, rank }, load.dummy_weights);
         Ok(Self {
             load: essence(load),

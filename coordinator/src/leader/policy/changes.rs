@@ -161,6 +161,9 @@ fn replica(round: &Round<'_>, assignment: &Assignment, target: Option<&Target>) 
         assignment.model.runs_like(&target.spec)
             || target.is_fallback && assignment.model.runs_like(&round.view.models[&target.spec.name])
     };
+    let has_room = |target: &&Target| {
+        assignment.pixel_room.is_none_or(|room| target.demand.pixel_room().is_some_and(|needed| needed <= room))
+    };
     planner::Replica {
         id: assignment.id.clone(),
         model: assignment.model.name.clone(),
@@ -173,7 +176,7 @@ fn replica(round: &Round<'_>, assignment: &Assignment, target: Option<&Target>) 
             true => Phase::Serving,
             false => Phase::Forming,
         },
-        outdated: !target.is_some_and(is_current),
+        outdated: !target.filter(has_room).is_some_and(is_current),
         encoders: assignment.encoders.iter().map(|encoder| encoder.worker.id.clone()).collect(),
         wanted_encoders: round.wanted_encoders(&assignment.model),
     }
@@ -186,6 +189,7 @@ fn draft(target: &Target, layout: Layout, workers: Vec<WorkerRecord>) -> Assignm
         max_step_tokens: target.demand.max_step_tokens(workers.first().map_or(Hardware::Cpu, hardware), layout.split),
         vocabulary: target.demand.vocabulary(),
         input_only_tokens: target.demand.input_only_tokens(),
+        pixel_room: target.demand.pixel_room(),
         tp: layout.split.tp,
         experts: target.demand.expert_layout(layout.split),
         stages: layout.stages,

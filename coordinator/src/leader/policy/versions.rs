@@ -144,7 +144,12 @@ impl Versions {
                 (lineage.is_proven, lineage.fallback) = (true, None);
                 (lineage.halt, lineage.load_failures) = (None, 0);
             }
-            lineage.versions().for_each(|version| version.check_if_due(round));
+            for version in lineage.versions() {
+                version.check_if_due(round);
+                if let Check::Passed(demand) = &mut version.check {
+                    demand.follow_max_pixels(version.spec.options.max_pixels);
+                }
+            }
         }
     }
 

@@ -105,10 +105,13 @@ fn a_card_that_lacks_only_the_room_for_the_largest_picture_is_told_what_shrinks_
         Demand::new(&illustrated(28, 32), &ModelOptions { max_model_len, ..ModelOptions::default() }).unwrap()
     };
     let on = |gibibytes, length| for_machine(&demand(length), None, &Devices::AnyOf(vec![gibibytes * GIB]));
-    let advice = "for the largest picture; a --max-model-len below 21399 shrinks that";
+    let advice = "for the largest picture; a low --max-pixels shrinks that";
     assert!(on(22, None).unwrap_err().to_string().ends_with(advice));
     assert!(settled(0, &[(1, 22)]).plan().shortfalls["m"].message.ends_with(advice));
     assert!(on(22, Some(4096)).is_ok());
+    let small = ModelOptions { max_pixels: Some(1_000_000), ..ModelOptions::default() };
+    let small = Demand::new(&illustrated(28, 32), &small).unwrap();
+    assert!(for_machine(&small, None, &Devices::AnyOf(vec![22 * GIB])).is_ok());
     assert!(!on(16, None).unwrap_err().to_string().contains("picture"));
 }
 

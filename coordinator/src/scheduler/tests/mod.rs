@@ -114,7 +114,8 @@ impl World {
 
     fn submit(&mut self, request: GenerateRequest) -> SequenceId {
         let id = SequenceId::new(self.clients.len() as u64, request.resumed);
-        let rules = MediaRules { takes_pictures: true, cross_pages: self.scheduler.groups[0].config.cross_pages };
+        let cross_pages = self.scheduler.groups[0].config.cross_pages;
+        let rules = MediaRules { takes_pictures: true, cross_pages, pixel_room: None };
         self.scheduler.submit(id, Sequence::new(request.clone(), self.prefix_caching, rules));
         let answer = GenerateUpdate::default();
         self.clients.insert(id, Client { request, answer, first_token_step: None, cancelled: false });

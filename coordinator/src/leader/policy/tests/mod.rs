@@ -18,10 +18,15 @@ use super::Policy;
 use crate::{
     leader::errands::{Errand, Outcome},
     peers::Down,
-    planner::{Demand, tests::llama},
+    planner::{
+        Demand,
+        tests::{illustrated, llama},
+    },
 };
 
 const MODEL: &str = "model";
+/// The source of a model with a tower.
+const ILLUSTRATED: &str = "illustrated";
 const ARRIVAL_WAIT: Duration = Duration::from_secs(1);
 
 struct World {
@@ -107,7 +112,8 @@ impl World {
                 Outcome::Checked(spec, Err("config.json is missing".into()))
             }
             Errand::Check(spec) => {
-                let demand = Demand::new(&llama(4, 8), &spec.options).unwrap();
+                let model = if spec.source == ILLUSTRATED { illustrated(2, 1) } else { llama(4, 8) };
+                let demand = Demand::new(&model, &spec.options).unwrap();
                 Outcome::Checked(spec, Ok(Arc::new(demand)))
             }
             Errand::Probe(worker) => Outcome::Probed(worker.clone(), !self.broken.contains(&worker.id)),

@@ -99,3 +99,27 @@ fn a_removed_model_ends_its_streams_and_leaves_no_record() {
     world.decide();
     assert!(world.view.assignments.is_empty() && world.view.model_status.is_empty());
 }
+
+#[test]
+fn max_pixels_rolls_out_only_if_it_outgrows_the_room_of_the_replicas() {
+    let mut world = World::serving(&["a"], 1, None);
+    let mut rooms_with = |max_pixels| {
+        let spec = world.view.models.get_mut(MODEL).unwrap();
+        (spec.source, spec.commit, spec.options.max_pixels) = (ILLUSTRATED.into(), None, max_pixels);
+        spec.generation += 1;
+        world.decide();
+        if world.holding("a").retiring {
+            world.report(&world.holding("a").id.clone(), ReplicaState::Stopped);
+            world.decide();
+        }
+        let has_rolled = !world.forming().is_empty();
+        world.form();
+        (world.holding("a").pixel_room, has_rolled)
+    };
+    assert_eq!(rooms_with(Some(2_000_000)), (Some(3_000_000), true));
+    assert_eq!(rooms_with(Some(1_000_000)), (Some(3_000_000), false));
+    assert_eq!(rooms_with(Some(2_000_000)), (Some(3_000_000), false));
+    assert_eq!(rooms_with(Some(4_000_000)), (Some(6_000_000), true));
+    assert_eq!(rooms_with(None), (None, true));
+    assert_eq!(rooms_with(Some(1_000_000)), (None, false));
+}
