@@ -4,7 +4,8 @@ use flotilla_kernels::{Batch, Choice, Drafting, Filters, Input, Output, PAGE_TOK
 use flotilla_proto::internal::{Allocate, FaultKind, Join, Loaded, Ready};
 
 use super::drafter::Drafter;
-use super::rank::{Rank, Recording};
+use super::rank::Rank;
+use super::steps::Recording;
 use crate::error::{Result, require};
 use crate::layers::PoolSizes;
 use crate::sequences::{DraftRules, MediaRules, Sequences, Stage};

@@ -6,6 +6,7 @@ mod devices;
 mod drafter;
 mod encoder;
 mod experts;
+mod flight;
 mod formation;
 mod loading;
 mod masks;
@@ -17,6 +18,7 @@ mod rank;
 mod reporter;
 mod spans;
 mod speculation;
+mod steps;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
