@@ -152,3 +152,44 @@ impl<'a> View<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use flotilla_kernels::Capacity;
+    use flotilla_models::StageRank;
+    use flotilla_proto::internal::{Admission, Sampling, Step};
+
+    use super::*;
+    use crate::layers::PoolSizes;
+    use crate::sequences::Stage;
+
+    /// The rows and the graph of a step that has room for three drafts, on a rank that has found these.
+    fn verifying_step(grammar: u64, drafts: &[u32]) -> (Vec<usize>, Option<usize>) {
+        let capacity = Capacity { tokens: 16, sequences: 1, context: 16, vocabulary: 0 };
+        let mut sequences = Sequences::new(capacity, 8, PoolSizes::LEAST, Stage::Earlier, StageRank::ALONE);
+        sequences.drafts = DraftRules { longest: 3, graph_sizes: vec![1, 2, 4] };
+        let step = |number, count, graph_size, batch| {
+            let batch = wire::Batch { run_slots: vec![0], run_counts: vec![count], ..batch };
+            Step { number, batches: vec![batch], graph_size, ..Step::default() }
+        };
+
+        let plain = Sampling { top_p: 1.0, repetition_penalty: 1.0, vocabulary_size: 8, ..Sampling::default() };
+        let sampling = Some(Sampling { grammar, ..plain });
+        let admitted = vec![Admission { prompt: vec![1, 2], pages: vec![0], sampling, ..Admission::default() }];
+        sequences.advance(step(1, 2, 0, wire::Batch { admitted, ..wire::Batch::default() })).unwrap();
+
+        let verdicts = vec![Verdict { slot: 0, tokens: vec![1], verified: 0, drafts: drafts.to_vec() }];
+        let plan = sequences.advance(step(2, 4, 4, wire::Batch { verdicts, ..wire::Batch::default() })).unwrap();
+        (plan.rows, plan.graph)
+    }
+
+    /// A rank whose grammar ran out of time has other tokens, and so looks up other drafts. Its collectives must still
+    /// be as large as its peers'.
+    #[test]
+    fn a_run_that_lacks_drafts_is_shortened_unless_it_has_a_grammar() {
+        for (drafts, shortened) in [(&[2, 1, 2][..], 4), (&[2], 2), (&[], 1)] {
+            assert_eq!(verifying_step(0, drafts), (vec![shortened], Some(shortened)));
+            assert_eq!(verifying_step(1, drafts), (vec![4], Some(4)));
+        }
+    }
+}
