@@ -1,6 +1,7 @@
 //! Speculative decoding: drafts are the recorded ones, and no answer changes.
 
 mod composed;
+mod heads;
 pub mod recorded;
 mod refusals;
 mod unchanged;

@@ -4,7 +4,6 @@ use flotilla_tests::{Case, Reference, Server, merged};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::recorded::{TRACED, drafts_in};
 use super::{FIXED, Pair, assert_same, counts};
 
 fn requests(case: &Case) -> Vec<Value> {
@@ -69,34 +68,6 @@ async fn with_a_recurrent_models_own_head() {
 async fn with_lookup() {
     check("qwen3_5_text", "ngram", &["--draft-length fixed --kv-pages 12 --max-num-batched-tokens 24"]).await;
     check("deepseek_v3", "ngram", &["--draft-length fixed --ep 2 --dp-attention --pp 2"]).await;
-}
-
-/// These heads are random, so they are seldom right. But their guesses depend on all their experts and pages.
-async fn check_head_with_experts(fixture: &str, layouts: &[&str]) {
-    let (pair, reference, mut alone) = (Pair::new(fixture, "mtp"), Reference::of(fixture), None);
-    for layout in [""].iter().chain(layouts) {
-        let server = pair.serve(&format!("{FIXED} {TRACED} {layout}")).await;
-        let case = reference.case("tokens_70");
-        server.choice(case.completion(json!({"max_tokens": 20}))).await;
-        let drafts: Vec<_> = drafts_in(&server.log()).into_values().take(4).flatten().collect();
-        assert_eq!(drafts.len(), 12);
-        for (found, expected) in drafts.iter().zip(alone.get_or_insert_with(|| drafts.clone()).iter()) {
-            assert!(found.0 == expected.0 && (found.1 - expected.1).abs() < 2e-3, "{layout}: {found:?}, {expected:?}");
-        }
-        let texts = reference.cases.iter().filter(|case| case.media.is_none());
-        join_all(texts.map(async |case| case.check(&server.choice(case.completion(json!({}))).await, layout))).await;
-    }
-}
-
-#[tokio::test]
-async fn deepseeks_head_drafts_alike_under_every_layout() {
-    let layouts = ["--tp 2 --pp 2", "--ep 2 --redundant-experts 2", "--ep 2 --dp-attention"];
-    check_head_with_experts("deepseek_v3.published", &layouts).await;
-}
-
-#[tokio::test]
-async fn qwen3_5s_head_with_experts_drafts_alike_under_attention_groups() {
-    check_head_with_experts("qwen3_5_moe.published", &["--ep 4 --tp 2 --dp-attention"]).await;
 }
 
 #[tokio::test]
