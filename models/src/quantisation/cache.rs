@@ -31,12 +31,9 @@ impl Architecture {
                     let scale = scales[holders].iter().map(|of_rank| of_rank[index]).reduce(f32::max);
                     attention.cache = CacheType::Fp8 { scale };
                 }
-                Mixer::Latent(_) => {
-                    return Err(Error::Layout(
-                        "--kv-cache-dtype fp8 cannot work: this model has latent attention, whose cache stays in 16 \
-                         bits; leave it out"
-                            .into(),
-                    ));
+                // Every rank caches the whole latent.
+                Mixer::Latent(latent) => {
+                    latent.cache = CacheType::Fp8 { scale: scales.iter().map(|of_rank| of_rank[index]).reduce(f32::max) };
                 }
                 _ => {}
             }

@@ -22,6 +22,14 @@ pub struct Quantisation {
     pub packings: HashMap<String, Packing>,
     /// Every size of a group, or of a block's side, that the settings name.
     pub group_sizes: BTreeSet<usize>,
+    /// Parts that a packed matrix may do without, each with the setting by which this checkpoint needs it.
+    pub promised_parts: Vec<(&'static str, &'static str)>,
+}
+
+impl Quantisation {
+    pub(crate) fn new(scheme: Scheme, packings: HashMap<String, Packing>) -> Self {
+        Self { scheme, packings, group_sizes: BTreeSet::new(), promised_parts: Vec::new() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +114,7 @@ impl Architecture {
         let mut rounded = modules::layer_matrices(&self);
         rounded.push(self.head_weight().tensor.name.clone());
         let packings = rounded.into_iter().map(|tensor| (tensor, to.packing())).collect();
-        self.quantisation = Some(Quantisation { scheme: Scheme::AtLoad, packings, group_sizes: BTreeSet::new() });
+        self.quantisation = Some(Quantisation::new(Scheme::AtLoad, packings));
         Ok(self)
     }
 }

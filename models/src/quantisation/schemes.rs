@@ -26,24 +26,27 @@ struct Settings {
     packs_head: bool,
     /// The rows of blocks. Their columns are in the packings.
     block_heights: Vec<usize>,
+    promised_parts: Vec<(&'static str, &'static str)>,
 }
 
 impl Settings {
     fn new(scheme: Scheme, usual: Packing) -> Self {
-        Self { scheme, exceptions: Vec::new(), usual: Some(usual), packs_head: false, block_heights: Vec::new() }
+        let (exceptions, block_heights, promised_parts) = Default::default();
+        Self { scheme, exceptions, usual: Some(usual), packs_head: false, block_heights, promised_parts }
     }
 }
 
 pub fn forecast(model: &Architecture, fields: &Fields<'_>, method: &str) -> Result<Quantisation> {
-    let Settings { scheme, mut exceptions, usual, packs_head, block_heights } = match method.to_lowercase().as_str() {
-        "fp8" | "fbgemm_fp8" => fp8(fields)?,
-        "compressed-tensors" | "compressed_tensors" => compressed_tensors(model, fields)?,
-        "gptq" => gptq(model, fields)?,
-        "awq" => awq(fields)?,
-        "bitsandbytes" => bitsandbytes(fields)?,
-        "modelopt" | "modelopt_fp4" => modelopt(model, fields)?,
-        _ => return Err(fields.refuse("quant_method", SUPPORTED)),
-    };
+    let Settings { scheme, mut exceptions, usual, packs_head, block_heights, promised_parts } =
+        match method.to_lowercase().as_str() {
+            "fp8" | "fbgemm_fp8" => fp8(fields)?,
+            "compressed-tensors" | "compressed_tensors" => compressed_tensors(model, fields)?,
+            "gptq" => gptq(model, fields)?,
+            "awq" => awq(fields)?,
+            "bitsandbytes" => bitsandbytes(fields)?,
+            "modelopt" | "modelopt_fp4" => modelopt(model, fields)?,
+            _ => return Err(fields.refuse("quant_method", SUPPORTED)),
+        };
     // GPTQModel then turns the input of each down projection, and no tensor shows that.
     if fields.get("rotation").is_some() {
         return Err(fields.refuse("rotation", ROTATED));
@@ -64,7 +67,7 @@ pub fn forecast(model: &Architecture, fields: &Fields<'_>, method: &str) -> Resu
     };
     let named = usual.into_iter().chain(exceptions.iter().filter_map(|(_, packing)| *packing));
     let group_sizes = BTreeSet::from_iter(named.filter_map(|packing| packing.group).chain(block_heights));
-    Ok(Quantisation { scheme, packings: tensors.into_iter().filter_map(packed).collect(), group_sizes })
+    Ok(Quantisation { scheme, packings: tensors.into_iter().filter_map(packed).collect(), group_sizes, promised_parts })
 }
 
 /// Refuses a setting that is given and is none of these, in any case.
@@ -146,6 +149,12 @@ fn compressed_tensors(model: &Architecture, fields: &Fields<'_>) -> Result<Setti
             // Each code has a byte of its own, however few bits it uses.
             packing.bits = 8;
         }
+        if weights.flag("symmetric")? == Some(false) {
+            settings.promised_parts.push(("weight_zero_point", "symmetric"));
+        }
+        if weights.get("actorder").is_some_and(|order| order == "group" || order == true) {
+            settings.promised_parts.push(("weight_g_idx", "actorder"));
+        }
         let targets = members.list("targets", "names of modules", Value::as_str)?.unwrap_or_default();
         match targets.contains(&"Linear") {
             true => settings.usual = Some(packing),
@@ -170,6 +179,9 @@ fn gptq(model: &Architecture, fields: &Fields<'_>) -> Result<Settings> {
     let version = if fields.text(format)?.is_some_and(|name| name.eq_ignore_ascii_case("gptq_v2")) { 2 } else { 1 };
     let mut settings = Settings::new(Scheme::Gptq { version }, usual);
     settings.packs_head = fields.flag("lm_head")?.unwrap_or(false);
+    if fields.flag("desc_act")? == Some(true) && fields.flag("static_groups")? != Some(true) && usual.group.is_some() {
+        settings.promised_parts.push(("g_idx", "desc_act"));
+    }
     let Some(dynamic) = fields.object("dynamic")? else { return Ok(settings) };
     for key in dynamic.keys() {
         let (pattern, own) = match (key.strip_prefix("-:"), dynamic.object(key).ok().flatten()) {

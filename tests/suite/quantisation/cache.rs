@@ -32,7 +32,11 @@ fn enlarged(scales: &[&str]) -> Checkpoint {
 
 /// Of the recorded tokens, forced through the decode path.
 async fn logprobs(server: Server) -> Vec<f64> {
-    let case = Reference::of("llama").case("chat");
+    logprobs_of("llama", server).await
+}
+
+async fn logprobs_of(fixture: &str, server: Server) -> Vec<f64> {
+    let case = Reference::of(fixture).case("chat");
     let choice = server.choice(case.completion(json!({"forced_token_ids": case.greedy_ids()}))).await;
     choice.logprobs.iter().map(|step| step.logprob).collect()
 }
@@ -68,9 +72,27 @@ async fn scales_come_from_the_checkpoint_or_a_file() {
     check_scales("--tp 2").await;
 }
 
+/// A scale far too large leaves every latent zero.
+pub async fn check_latents(flags: &str) {
+    const FIXTURE: &str = "minicpm3";
+    let wide = logprobs_of(FIXTURE, Server::of(FIXTURE, flags).await).await;
+    let (checkpoint, flags) = (Checkpoint::of(FIXTURE), format!("{flags} {FP8}"));
+    let cost = mean_distance(&logprobs_of(FIXTURE, Server::start(&checkpoint, &flags).await).await, &wide);
+    assert!(TOLERANCE < cost && cost < 0.3, "FP8 moves logprobs by {cost}");
+    checkpoint.edit_tensors(|tensors| {
+        tensors.insert("model.layers.0.self_attn.k_scale".into(), floats([1e6].into_iter(), &[]));
+    });
+    let lost = mean_distance(&logprobs_of(FIXTURE, Server::start(&checkpoint, &flags).await).await, &wide);
+    assert!(lost > 2.0 * cost, "the scale moves logprobs by only {lost}, and FP8 by {cost}");
+}
+
+#[tokio::test]
+async fn latents_are_cached_in_fp8_too() {
+    check_latents("--tp 2").await;
+}
+
 #[tokio::test]
 async fn what_cannot_work_is_refused() {
-    assert_names(&Server::refusal(&mut serve(Checkpoint::of("deepseek_v3").path(), FP8)).await, &["latent attention"]);
     let checkpoint = Checkpoint::of("llama");
     for (ranks, cause) in [
         (json!({"0": {"0": 1}}), "scales for 1 layers"),

@@ -6,7 +6,7 @@ use flotilla_tests::{Checkpoint, Server, TOLERANCE, Tensor, assert_names, serve}
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::assert_recorded;
+use super::{assert_recorded, distance, forced_logprobs};
 
 const CONFIG: &str = "config.json";
 const SETTINGS: &str = "quantization_config";
@@ -128,12 +128,8 @@ async fn dummy_weights_are_rounded_alike_under_every_layout() {
     let checkpoint = Checkpoint::of("rounded_int4");
     checkpoint.remove("model.safetensors");
     let logprobs = async |flags: &str| {
-        let server = Server::start(&checkpoint, &format!("--load-format dummy {flags}")).await;
-        let request = json!({"prompt": [1, 2, 3], "max_tokens": 4, "forced_token_ids": [4, 5, 6, 7], "logprobs": 0,
-            "return_token_ids": true, "return_tokens_as_token_ids": true});
-        server.choice(request).await.logprobs.iter().map(|step| step.logprob).collect::<Vec<_>>()
+        forced_logprobs(&Server::start(&checkpoint, &format!("--load-format dummy {flags}")).await).await
     };
-    let distance = |one: &[f64], other: &[f64]| one.iter().zip(other).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
     let (plain, rounded) = (logprobs("").await, logprobs("--quantization int4").await);
     assert!((10.0 * TOLERANCE..0.5).contains(&distance(&plain, &rounded)), "{plain:?} and {rounded:?}");
     assert!(distance(&rounded, &logprobs("--quantization int4 --tp 2").await) < TOLERANCE);
@@ -165,6 +161,10 @@ async fn what_cannot_be_unpacked_is_refused_by_name() {
     assert_names(&refusal("fp8_tensor", "", &other_fp8).await, &[DOWN, "E5M2"]);
     let reshaped = edit("qweight", |tensor| Some(Tensor { shape: vec![16, 256], ..tensor }));
     assert_names(&refusal("gptq", "", &reshaped).await, &[DOWN, "qweight", "[16, 256]"]);
+    for (fixture, part, key) in [("gptq", "g_idx", "desc_act"), ("compressed_int4", "weight_zero_point", "symmetric")] {
+        let drop_all = |it: &Checkpoint| it.edit_tensors(|tensors| tensors.retain(|name, _| !name.ends_with(part)));
+        assert_names(&refusal(fixture, "", &drop_all).await, &[part, key]);
+    }
     let not_numbers = edit("scales", |tensor| Some(Tensor { bytes: vec![0xFF; tensor.bytes.len()], ..tensor }));
     assert_names(&refusal("awq", "", &not_numbers).await, &[DOWN, "not a number"]);
     let signed = edit("weight", |tensor| Some(Tensor { dtype: Dtype::I8, ..tensor }));

@@ -3,6 +3,7 @@
 pub mod cache;
 mod forms;
 mod gguf;
+mod stacked;
 
 use flotilla_tests::{Reference, Server};
 use futures::future::join_all;
@@ -36,4 +37,14 @@ async fn assert_recorded(server: &Server, fixture: &str) {
         case.check_prompt_logprobs(&choice, fixture);
     }))
     .await;
+}
+
+async fn forced_logprobs(server: &Server) -> Vec<f64> {
+    let request = json!({"prompt": [1, 2, 3], "max_tokens": 4, "forced_token_ids": [4, 5, 6, 7], "logprobs": 0,
+        "return_token_ids": true, "return_tokens_as_token_ids": true});
+    server.choice(request).await.logprobs.iter().map(|step| step.logprob).collect()
+}
+
+fn distance(one: &[f64], other: &[f64]) -> f64 {
+    one.iter().zip(other).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max)
 }

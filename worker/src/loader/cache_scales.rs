@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use flotilla_kernels::CacheScales;
-use flotilla_models::Attention;
+use flotilla_models::Projection;
 
 use super::store::{Entry, Store, problem};
 use crate::error::Result;
@@ -34,8 +34,9 @@ impl StoredScales {
         Ok(Self(scales))
     }
 
-    pub fn of(&self, layer: &Attention) -> CacheScales {
-        let module = layer.key.weight.tensor.name.rsplitn(3, '.').last().unwrap_or_default();
+    /// Of the layer whose keys this projection makes.
+    pub fn of(&self, key: &Projection) -> CacheScales {
+        let module = key.weight.tensor.name.rsplitn(3, '.').last().unwrap_or_default();
         let [key, value] = [OF_KEYS, OF_VALUES].map(|endings| {
             endings.iter().find_map(|ending| self.0.get(&format!("{module}.{ending}"))).copied().unwrap_or(1.0)
         });

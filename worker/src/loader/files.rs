@@ -31,6 +31,11 @@ impl TensorFiles {
             None => store.safetensors()?,
         };
         let entries = by_own_names(&store, found, architecture)?;
+        if let Some((part, key)) = architecture.quantisation.as_ref().and_then(|it| packed::missing_part(&entries, it))
+        {
+            let message = format!("no matrix has a `{part}`, which `{key}` calls for; download or quantise it again");
+            return Err(problem(checkpoint.folder(), message));
+        }
         *architecture = architecture.clone().stored_as(|tensor| {
             entries.get(&tensor.name).is_some_and(|entry| entry.shape == tensor.shape)
                 || (tensor.shape.len() == 2 && packed::is_packed(&entries, &tensor.name))

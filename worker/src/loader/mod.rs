@@ -73,10 +73,10 @@ impl Loader<'_> {
         Ok(Norm { kind, weight: backend.vector(&weight[part])?, bias, epsilon: norm.epsilon })
     }
 
-    pub fn cache_scales(&self, layer: &models::Attention) -> CacheScales {
-        match (layer.cache, &self.weights.files) {
+    pub fn cache_scales(&self, cache: models::CacheType, key: &Projection) -> CacheScales {
+        match (cache, &self.weights.files) {
             (models::CacheType::Fp8 { scale: Some(scale) }, _) => CacheScales { key: scale, value: scale },
-            (models::CacheType::Fp8 { scale: None }, Some(files)) => files.cache_scales.of(layer),
+            (models::CacheType::Fp8 { scale: None }, Some(files)) => files.cache_scales.of(key),
             _ => CacheScales::ONE,
         }
     }

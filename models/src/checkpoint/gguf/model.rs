@@ -1,6 +1,6 @@
 //! Turns a GGUF file's settings into the config that its family reads.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -75,8 +75,7 @@ impl Gguf {
             GgufType::Plain(_) => None,
         });
         let packings = Some(packed.collect()).filter(|packings: &HashMap<_, _>| !packings.is_empty());
-        architecture.quantisation =
-            packings.map(|packings| Quantisation { scheme: Scheme::Gguf, packings, group_sizes: BTreeSet::new() });
+        architecture.quantisation = packings.map(|packings| Quantisation::new(Scheme::Gguf, packings));
         Ok(architecture)
     }
 

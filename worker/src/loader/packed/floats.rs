@@ -8,7 +8,7 @@ use super::numbers::{FLOATS, Numbers};
 use super::parts::{Parts, group_size};
 use super::{Cut, PackedTensor, Unpacked};
 use crate::error::Result;
-use crate::loader::store::{Entry, Store};
+use crate::loader::store::{Entry, Store, problem};
 
 /// Despite DeepSeek's name for it, each multiplies the codes.
 const SCALE_NAMES: [&str; 4] = ["weight_scale", "weight_scale_inv", "scale_inv", "scale"];
@@ -86,22 +86,28 @@ struct Nvfp4 {
     codes: Entry,
     scales: Entry,
     outer_scale: f32,
-    columns: usize,
+    shape: [usize; 2],
+    /// ModelOpt keeps Llama 4's experts in one tensor, `[expert, column, row]`, and their scales likewise.
+    is_stacked: bool,
 }
 
 /// ModelOpt stores the outer scale, and compressed-tensors its inverse.
 pub fn nvfp4(
     parts: &mut Parts<'_>,
-    [rows, columns]: [usize; 2],
     [codes, outer]: [&str; 2],
     to_scale: fn(f32) -> f32,
 ) -> Result<Box<dyn PackedTensor>> {
-    let of_groups = |shape: &[usize]| (shape == [rows, columns.div_ceil(NVFP4_GROUP)]).then_some(());
+    let whole = parts.wanted.shape.clone();
+    let is_stacked = whole.len() > 2;
+    let shape = if is_stacked { [whole[2], whole[1]] } else { [whole[0], whole[1]] };
+    let [of_codes, of_scales] =
+        [2, NVFP4_GROUP].map(|size| [&[whole[0], shape[1].div_ceil(size)], &whole[2..]].concat());
     Ok(Box::new(Nvfp4 {
-        codes: parts.take(codes, Dtype::U8, &[rows, columns.div_ceil(2)])?,
-        scales: parts.take_if("weight_scale", FLOATS, of_groups)?.0,
+        codes: parts.take(codes, Dtype::U8, &of_codes)?,
+        scales: parts.take_if("weight_scale", FLOATS, |shape| (shape == of_scales).then_some(()))?.0,
         outer_scale: to_scale(parts.take_float(outer)?),
-        columns,
+        shape,
+        is_stacked,
     }))
 }
 
@@ -111,11 +117,23 @@ impl PackedTensor for Nvfp4 {
     }
 
     fn unpack<'a>(&self, store: &'a Store, cut: &Cut) -> Result<Unpacked<'a>> {
-        let (codes, scales) = (store.all(&self.codes)?, Numbers::read(store, &self.scales)?);
-        let [row_bytes, row_groups] = [2, NVFP4_GROUP].map(|size| self.columns.div_ceil(size));
+        if cut.is_transposed != self.is_stacked {
+            let cure = "experts in one NVFP4 tensor must be laid out as Llama 4's are; save them one by one";
+            return Err(problem(store.path(&self.codes), cure));
+        }
+        let [rows, columns] = self.shape;
+        let [row_bytes, row_groups] = [2, NVFP4_GROUP].map(|size| columns.div_ceil(size));
+        let codes = store.read(&self.codes, cut.matrix * rows * row_bytes..(cut.matrix + 1) * rows * row_bytes)?;
+        let (scales, first_scale) = (Numbers::read(store, &self.scales)?, cut.matrix * rows * row_groups);
+        let at = |row: usize, place: usize, places: usize| match self.is_stacked {
+            true => place * rows + row,
+            false => row * places + place,
+        };
         let (grouping, groups) = cut.groups(Some(NVFP4_GROUP));
-        let bytes = cut.each(&cut.columns, |row, column| codes[row * row_bytes + column / 2] >> (column % 2 * 4) & 15);
-        let scales = cut.each(&groups, |row, group| scales.float(row * row_groups + group) * self.outer_scale);
+        let bytes =
+            cut.each(&cut.columns, |row, column| codes[at(row, column / 2, row_bytes)] >> (column % 2 * 4) & 15);
+        let scales =
+            cut.each(&groups, |row, group| scales.float(first_scale + at(row, group, row_groups)) * self.outer_scale);
         Ok(cut.unpacked(Codes::Fp4, bytes, grouping, scales))
     }
 }

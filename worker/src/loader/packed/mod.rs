@@ -17,7 +17,7 @@ use super::rearrange::tabulate;
 use super::store::Store;
 use crate::error::Result;
 pub use gguf::gguf;
-pub use parts::{Parts, is_idle, is_packed};
+pub use parts::{Parts, is_idle, is_packed, missing_part};
 
 /// Under narrower groups, scales and their padding would take more room than plain weights.
 const NARROWEST_GROUP: usize = 16;
@@ -31,7 +31,7 @@ pub trait PackedTensor: Send + Sync {
     fn unpack<'a>(&self, store: &'a Store, cut: &Cut) -> Result<Unpacked<'a>>;
 }
 
-/// Evenly spaced rows of one of a tensor's matrices. Only tensors of whole bytes have several, or may be transposed.
+/// Evenly spaced rows of one of a tensor's matrices. Only FP8, signed bytes and NVFP4 have several, or may be transposed.
 pub struct Cut {
     pub matrix: usize,
     /// Whether the rows are the stored matrix's columns.

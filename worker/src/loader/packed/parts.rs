@@ -40,6 +40,12 @@ pub fn is_packed(entries: &BTreeMap<String, Entry>, tensor: &str) -> bool {
     MARKS.iter().any(|mark| entries.contains_key(&part_name(tensor, mark)))
 }
 
+/// A part that the settings call for and that no matrix has, with that setting. The weights would load, and be wrong.
+pub fn missing_part(entries: &BTreeMap<String, Entry>, of: &Quantisation) -> Option<(&'static str, &'static str)> {
+    let has = |part: &str| entries.keys().any(|name| name.ends_with(part));
+    of.promised_parts.iter().copied().find(|(part, _)| !has(part) && MARKS.into_iter().any(has))
+}
+
 /// Whether a tensor that a quantiser left behind has no bearing on the answers.
 pub fn is_idle(store: &Store, model: &Architecture, name: &str, entry: &Entry) -> Result<bool> {
     if UNUSED.split(' ').any(|ending| name.strip_suffix(ending).is_some_and(|start| start.ends_with(['.', '_']))) {
@@ -82,16 +88,20 @@ impl<'a> Parts<'a> {
             }
             return floats::bytes(self, dtype).map(Some);
         }
+        if mark == "weight_scale_2" && self.wanted.shape.len() <= 3 {
+            return floats::nvfp4(self, ["weight", mark], |scale| scale).map(Some);
+        }
         let &[rows, columns] = &self.wanted.shape[..] else {
-            return Err(self.refuse(mark, "holds several experts, which only FP8 may; save them one by one"));
+            return Err(
+                self.refuse(mark, "holds several experts, which only FP8 and ModelOpt may; save them one by one")
+            );
         };
         let shape = [rows, columns];
         Ok(Some(match (mark, scheme) {
             ("qweight", Scheme::Gptq { version }) => integers::gptq(self, shape, version),
             ("qweight", Scheme::Awq) => integers::awq(self, shape),
             ("weight_packed", _) if self.dtype(mark) == Some(Dtype::I32) => integers::compressed(self, shape),
-            ("weight_packed", _) => floats::nvfp4(self, shape, [mark, "weight_global_scale"], f32::recip),
-            ("weight_scale_2", _) => floats::nvfp4(self, shape, ["weight", mark], |scale| scale),
+            ("weight_packed", _) => floats::nvfp4(self, [mark, "weight_global_scale"], f32::recip),
             (normal_floats::STATE, _) => normal_floats::nf4(self, shape),
             _ => Err(self.refuse(mark, format!("has no place in {scheme}, which config.json names"))),
         }?))
