@@ -5,7 +5,7 @@ use std::{cmp::Reverse, ops::RangeInclusive};
 use super::{
     Reason,
     encoders::place_staffed,
-    fleet::{Seat, union},
+    fleet::{self, Seat, union},
     place::{Placer, Site, Tensor},
     pool::{Held, Pool},
     stages::highest,
@@ -84,6 +84,22 @@ impl<'a> Pool<'a> {
             }
             open.remove(position);
         }
+    }
+
+    /// Whether a model with fewer workers needs some of `seats` for its next replica. They may have been freed for it,
+    /// and it would only claim them again.
+    pub fn would_deprive(&self, tenant: usize, seats: &[Seat]) -> bool {
+        let idle = union(&[&self.free, &self.coming]);
+        let mut left = idle.clone();
+        fleet::remove(&mut left, seats);
+        let share = self.tenants[tenant].share();
+        let mut poorer = self.tenants.iter().enumerate().filter(|(_, other)| other.share() < share && other.may_add());
+        poorer.any(|(index, other)| {
+            let Appetite { wanted, placer, tokens, .. } = self.appetite(index);
+            let place = |seats: &[Seat]| placer.place(seats, tokens.clone());
+            let fits = |seats: &[Seat]| place_staffed(self.fleet, other.model, seats, &place).is_some();
+            wanted > 0 && fits(&idle) && !fits(&left)
+        })
     }
 
     fn appetite(&self, tenant: usize) -> Appetite<'a> {
@@ -177,12 +193,23 @@ impl<'a> Pool<'a> {
                 .map(|held| (held.serves(), held.staying.iter().flatten().copied().map(place).min(), held))
                 .collect();
             sound.sort_by_key(|&(serves, place, _)| (serves, place));
+            // Its least replicas, if tight, come before fair shares, and would take the workers back.
+            let placer = self.placer(tenant);
+            let is_tight =
+                |held: &Held<'_>| placer.room(&held.replica.placement.layout, &held.own()) < placer.demand.roomy_tokens;
+            let would_widen = |leaving: &Held<'_>| {
+                let mut others = donor.replicas.iter().filter(|held| held.replica.id != leaving.replica.id);
+                kept_share > 0 && others.any(|held| held.stays() && is_tight(held))
+            };
             let mut left = sound.len();
             let mut serving = sound.iter().filter(|(serves, ..)| *serves).count();
             // During a rollout only the old version gives way, since a new replica would only be added again.
             let is_rolling = !donor.model.halted && sound.iter().any(|(.., held)| held.replica.outdated);
             for (serves, place, held) in sound.into_iter().filter(|(.., held)| held.replica.outdated || !is_rolling) {
                 if left <= least || serves && serving <= least || share - held.ranks.len() < kept_share {
+                    continue;
+                }
+                if left == least + 1 && would_widen(held) {
                     continue;
                 }
                 let key = (place.map(|(idle, _)| idle), Reverse(share), serves, place);

@@ -156,7 +156,9 @@ impl Pool<'_> {
                 return;
             }
         }
-        if let Some(site) = placer.place(&union(&[&seats, &self.free]), tokens) {
+        if let Some(site) = placer.place(&union(&[&seats, &self.free]), tokens)
+            && (is_needed || !self.would_deprive(tenant, &site.seats))
+        {
             self.reshape(tenant, index, site, Reason::MoreRoom);
         }
     }
