@@ -227,7 +227,10 @@ impl Demand {
                 let drafts = drafter.as_ref().map_or(0, |_| *drafts as usize);
                 let heads = if matches!(drafter, None | Some(Drafter::Ngram)) { 1 } else { 2 };
                 let rows = internal::sampled_rows(self.options.max_num_seqs as usize, drafts);
-                let logits = (4 * heads * rows * self.vocabulary) as u64;
+                // A head's ranks gather their parts in a further copy, and the sampler has scores and counts.
+                let ranks = width.split.tp as usize;
+                let gathering = if ranks > 1 { self.vocabulary + self.vocabulary / ranks } else { 0 };
+                let logits = (4 * rows * (heads * (self.vocabulary + gathering) + 2 * self.vocabulary)) as u64;
                 let value_bytes = if self.options.fp8_cache.is_some() { 1 } else { 2 };
                 (
                     value_bytes * width.gpu_kv,

@@ -83,6 +83,11 @@ impl Architecture {
         self.quantisation.as_ref()?.packings.get(&parameter.tensor.name).copied()
     }
 
+    /// Whether a group's columns lie anywhere in their row.
+    pub(crate) fn has_act_order(&self) -> bool {
+        self.quantisation.iter().flat_map(|it| &it.promised_parts).any(|(part, _)| part.ends_with("g_idx"))
+    }
+
     pub fn has_packed_experts(&self) -> bool {
         let Some(Quantisation { packings, .. }) = &self.quantisation else { return false };
         let tensors =

@@ -64,6 +64,22 @@ fn bytes_follow_the_bits_and_the_scales_of_what_is_packed() {
 }
 
 #[test]
+fn act_order_costs_a_tensor_rank_all_the_groups_of_its_split_inputs() {
+    let added_bytes = |tp| {
+        let rank = StageLayout::new(tp, 1, false).unwrap().ranks().next().unwrap();
+        let [plain, ordered] = [false, true].map(|desc_act| {
+            let model = llama(json!({"quant_method": "gptq", "bits": 4, "desc_act": desc_act})).unwrap();
+            [model.on_gpu(), model.on_cpu(crate::Dtype::Bf16)].map(|weigher| weigher.layer(&model.layers[0], rank))
+        });
+        [ordered[0] - plain[0], ordered[1] - plain[1]]
+    };
+    assert_eq!(added_bytes(1), [0, 0]);
+    // The output and down projections have 4,096 rows, and 144 groups of 128 columns between them. On a GPU, a group's
+    // share of 32 columns takes 17 bytes in order, and 48 on average at five bits out of it.
+    assert_eq!(added_bytes(4), [4096 * 144 * (30 - 17), 4096 * (144 - 36) * 8]);
+}
+
+#[test]
 fn each_tools_way_of_leaving_modules_out_is_followed() {
     let packings = |settings: Value, modules: [&str; 2]| {
         let packings = llama(settings).unwrap().quantisation.unwrap().packings;

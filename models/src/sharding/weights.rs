@@ -9,6 +9,8 @@ use crate::{
 
 /// A GPU has a scale and an offset for at least every so many columns, except for 8 bits with a scale for each row.
 const WIDEST_GPU_GROUP: usize = 128;
+/// Under act-order, a GPU pads a rank's columns of each group to a multiple of this.
+const PADDED_GPU_GROUP: usize = 32;
 /// A GPU pads an adapter's rank to a multiple of this.
 const ADAPTER_RANK_UNIT: u64 = 16;
 
@@ -17,16 +19,27 @@ const ADAPTER_RANK_UNIT: u64 = 16;
 pub struct Weigher<'a> {
     model: &'a Architecture,
     value_bytes: u64,
-    /// Of a row with so many columns.
-    packed_bits: Option<fn(Packing, usize) -> usize>,
+    packed_bits: Option<fn(Packing, Row) -> usize>,
     /// For each value of an adapter of rank 1.
     adapter_bytes: u64,
 }
 
+/// A rank's part of a matrix's row.
+#[derive(Clone, Copy)]
+struct Row {
+    columns: usize,
+    /// Under act-order, a part has some columns of every one of the whole row's groups.
+    scattered_groups: Option<usize>,
+}
+
 impl Architecture {
     pub fn on_gpu(&self) -> Weigher<'_> {
-        let packed_bits = |Packing { bits, group }, columns: usize| match group {
-            None if bits == 8 => columns * bits + 32,
+        let packed_bits = |Packing { bits, group }, Row { columns, scattered_groups }| match (group, scattered_groups) {
+            (_, Some(groups)) => {
+                let padded = (columns + groups * PADDED_GPU_GROUP / 2).max(groups * PADDED_GPU_GROUP);
+                padded * bits + 32 * padded.div_ceil(PADDED_GPU_GROUP)
+            }
+            (None, _) if bits == 8 => columns * bits + 32,
             _ => columns * bits + 32 * columns.div_ceil(group.unwrap_or(columns).clamp(1, WIDEST_GPU_GROUP)),
         };
         Weigher { model: self, value_bytes: 2, packed_bits: Some(packed_bits), adapter_bytes: 0 }
@@ -34,8 +47,9 @@ impl Architecture {
 
     /// `dtype` is that of the weights that are not packed.
     pub fn on_cpu(&self, dtype: Dtype) -> Weigher<'_> {
-        let packed_bits = |Packing { bits, group }, columns: usize| {
-            columns * bits.next_power_of_two() + 64 * group.map_or(1, |group| columns.div_ceil(group))
+        let packed_bits = |Packing { bits, group }, Row { columns, scattered_groups }| {
+            let groups = scattered_groups.or(group.map(|group| columns.div_ceil(group)));
+            columns * bits.next_power_of_two() + 64 * groups.unwrap_or(1)
         };
         Weigher { model: self, value_bytes: dtype.bytes() as u64, packed_bits: Some(packed_bits), adapter_bytes: 0 }
     }
@@ -213,7 +227,11 @@ impl Weigher<'_> {
 
     fn part(self, parameter: &Parameter, rows: usize, columns: usize) -> u64 {
         let row = match self.packed_bits.zip(self.model.packing(parameter)) {
-            Some((bits, packing)) => bits(packing, columns).div_ceil(8) as u64,
+            Some((bits, packing)) => {
+                let group = packing.group.filter(|_| columns < parameter.columns && self.model.has_act_order());
+                let scattered_groups = group.map(|group| parameter.columns.div_ceil(group));
+                bits(packing, Row { columns, scattered_groups }).div_ceil(8) as u64
+            }
             None => columns as u64 * self.value_bytes,
         };
         rows as u64 * row
