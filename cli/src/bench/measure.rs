@@ -40,17 +40,21 @@ struct Usage {
     prompt_tokens_details: Value,
 }
 
-/// Fails if any request does, or is answered with another number of tokens than it asked for.
-pub async fn run(client: &Client, workload: &Workload, vocabulary: u32) -> Result<Run> {
-    let mut models = workload.spread.iter().cycle();
-    let prepare = |&lengths| {
-        (client.clone(), lengths, body(models.next().unwrap_or(&client.model), lengths, workload, vocabulary))
-    };
-    let prepared: Vec<_> = workload.requests.iter().map(prepare).collect();
+/// One run's requests, with their bodies.
+pub struct Prepared(Vec<(Lengths, Vec<u8>)>);
 
+pub fn prepare(client: &Client, workload: &Workload, vocabulary: u32) -> Prepared {
+    let mut models = workload.spread.iter().cycle();
+    let request = |&lengths| (lengths, body(models.next().unwrap_or(&client.model), lengths, workload, vocabulary));
+    Prepared(workload.requests.iter().map(request).collect())
+}
+
+/// Fails if any request does, or is answered with another number of tokens than it asked for.
+pub async fn run(client: &Client, Prepared(prepared): Prepared) -> Result<Run> {
     let start = Instant::now();
     let mut requests = JoinSet::new();
-    for (client, lengths, body) in prepared {
+    for (lengths, body) in prepared {
+        let client = client.clone();
         requests.spawn(async move {
             let context = || format!("a request of {} tokens in and {} out", lengths.prompt, lengths.output);
             request(&client, body, lengths, start).await.with_context(context)
@@ -144,7 +148,7 @@ mod tests {
     async fn each_token_is_timed_and_no_prompt_repeats() {
         let (client, requests) = mock::serve(|request| answer(request, usize::MAX)).await;
         for _ in 0..2 {
-            let run = run(&client, &workload(), 100).await.unwrap();
+            let run = run(&client, prepare(&client, &workload(), 100)).await.unwrap();
             let mut counts: Vec<_> = run.answers.iter().map(|answer| answer.arrivals.len()).collect();
             counts.sort();
             assert_eq!(counts, [3, 5]);
@@ -168,7 +172,8 @@ mod tests {
             (|_| vec![json!({"error": {"message": "a worker died"}})], "a worker died"),
         ];
         for (server, cause) in servers {
-            let error = run(&mock::serve(server).await.0, &workload(), 100).await.err().unwrap();
+            let (client, _) = mock::serve(server).await;
+            let error = run(&client, prepare(&client, &workload(), 100)).await.err().unwrap();
             assert!(format!("{error:#}").contains(cause), "{error:#}");
         }
     }

@@ -71,15 +71,20 @@ pub async fn run(args: Args) -> Result<()> {
     outcome
 }
 
+/// Requests are made for this many runs at a time, so that the server does not rest between them.
+const PREPARED_RUNS: usize = 8;
+
 async fn time(client: &Client, workload: &Workload, warmups: u32, runs: u32, vocabulary: u32) -> Result<Summary> {
     let name = workload.name.escape_debug();
-    for number in 1..=warmups {
-        let run = measure::run(client, workload, vocabulary).await?;
+    let prepare = || (0..PREPARED_RUNS).map(|_| measure::prepare(client, workload, vocabulary)).collect::<Vec<_>>();
+    let mut coming = std::iter::repeat_with(prepare).flatten();
+    for (number, prepared) in (1..=warmups).zip(&mut coming) {
+        let run = measure::run(client, prepared).await?;
         eprintln!("{name}: warm-up {number} of {warmups} took {:.3} s", run.wall.as_secs_f64());
     }
     let mut timed = Vec::new();
-    for number in 1..=runs {
-        let run = measure::run(client, workload, vocabulary).await?;
+    for (number, prepared) in (1..=runs).zip(coming) {
+        let run = measure::run(client, prepared).await?;
         eprintln!("{name}: run {number} of {runs} took {:.3} s", run.wall.as_secs_f64());
         timed.push(run);
     }
