@@ -6,42 +6,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gpu import SETTINGS
 from timing import bench, serve
-
-
-def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each in a Llama layer."""
-    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-    head_size = config.get("head_dim") or hidden // heads
-    queries, keys = heads * head_size, config["num_key_value_heads"] * head_size
-    return {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
+from weights import projections, write_random
 
 
 def write_adapter(folder: Path, config: dict[str, Any], rank: int, seed: int) -> None:
-    random, header, parts, end = np.random.default_rng(seed), {}, [], 0
-    for layer in range(config["num_hidden_layers"]):
-        for module, (outputs, inputs) in projections(config).items():
-            for side, shape in [("A", (rank, inputs)), ("B", (outputs, rank))]:
-                values = (random.random(shape, np.float32) - 0.5) * 0.02
-                parts.append((values.view(np.uint32) >> 16).astype("<u2").tobytes())
-                start, end = end, end + len(parts[-1])
-                name = f"base_model.model.model.layers.{layer}.{module}.lora_{side}.weight"
-                header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    shapes = {
+        f"base_model.model.model.layers.{layer}.{module}.lora_{side}.weight": shape
+        for layer in range(config["num_hidden_layers"])
+        for module, (outputs, inputs) in projections(config).items()
+        for side, shape in [("A", (rank, inputs)), ("B", (outputs, rank))]
+    }
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
-    text = json.dumps(header).encode()
-    (folder / "adapter_model.safetensors").write_bytes(b"".join([len(text).to_bytes(8, "little"), text, *parts]))
+    write_random(folder / "adapter_model.safetensors", shapes, seed)
 
 
 def rate(url: str, workload: str, flags: list[str]) -> float:

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from timing import bench, serve
 
-SETTINGS = "--load-format dummy --max-model-len 9216 --gpu-memory-utilization 0.92"
+MEMORY = "--max-model-len 9216 --gpu-memory-utilization 0.92"
+SETTINGS = f"--load-format dummy {MEMORY}"
 FILTERS = '{"top_p": 0.9, "top_k": 50, "repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.2}'
-EXPERT_METRICS = ("flotilla_experts_used_total", "flotilla_expert_layer_passes_total")
+COUNTERS = ("experts_used", "expert_layer_passes", "accepted_draft_tokens", "draft_tokens")
 
 
 @contextlib.contextmanager
@@ -29,24 +30,28 @@ def busy_shares() -> Iterator[list[float]]:
         samples += [int(line) / 100 for line in sampler.communicate()[0].split()]
 
 
-def expert_totals(url: str) -> list[float]:
+def totals(url: str) -> list[float]:
     with urllib.request.urlopen(f"{url}/metrics") as response:
         text = response.read().decode()
-    return [sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)", text, re.MULTILINE))) for name in EXPERT_METRICS]
+    return [sum(map(float, re.findall(rf"(?m)^flotilla_{name}_total{{.*}} (\S+)", text))) for name in COUNTERS]
 
 
 def report(url: str, workload: str, flags: list[str]) -> None:
-    before = expert_totals(url)
+    before = totals(url)
     with busy_shares() as samples:
         figures = bench(url, "--vocab-size", "128000", "--workload", workload, *flags)[workload]
-    used, steps = (after - earlier for after, earlier in zip(expert_totals(url), before, strict=True))
+    used, steps, accepted, drafted = (after - earlier for after, earlier in zip(totals(url), before, strict=True))
     runs = ", ".join(f"{time:.1f}" for time in figures["runs_wall_ms"])
     line = f"{workload}: {figures['output_tokens_per_second']:.1f} tokens/s, {figures['wall_ms']:.1f} ms (of {runs})"
     if workload == "mixed":
         # A sample covers the moments before it, so those at either end also cover time outside the runs.
         busy = [index for index, share in enumerate(samples) if share > 0]
         line += f"; GPU idle {1 - statistics.mean(samples[busy[0] + 3 : busy[-1] - 3]):.1%}"
-    print(line + (f"; {used / steps:.0f} distinct experts" if steps else ""), flush=True)
+    if steps:
+        line += f"; {used / steps:.0f} distinct experts"
+    if drafted:
+        line += f"; {accepted:.0f} of {drafted:.0f} draft tokens accepted"
+    print(line, flush=True)
 
 
 if __name__ == "__main__":
