@@ -129,6 +129,8 @@ pub struct LatentShape {
     pub value_size: usize,
     /// Multiplies the scores.
     pub scale: f32,
+    /// In FP8, the keys' scale serves both the latent and the rope key.
+    pub cache: CacheFormat,
 }
 
 /// What turns one layer's compressed tokens into keys and values.

@@ -324,6 +324,9 @@ pub trait Backend: Sized + 'static {
         shared: Option<(&Self::Activations, &Linear<Self>)>,
         residual: Residual<'_, Self>,
     ) -> Result<()>;
+    /// Makes the outputs' rows the batch's only ones, in their order, for dense products without adapters and for
+    /// [`Self::project_logits`]. There is at least one output, and no more than there are rows.
+    fn keep_output_rows(&mut self, hidden: &mut Self::Activations, scratch: &mut Self::Normed) -> Result<()>;
     /// Normalises and projects the token rows of these outputs into the first rows of `logits`, which may be
     /// wider than `head` is tall. Its bias may hold minus infinity. In a padded batch the range is `0..graph_size`.
     fn project_logits(

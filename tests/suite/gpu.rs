@@ -60,6 +60,7 @@ async fn ocr_job() {
 #[ignore = "needs a GPU"]
 async fn fp8_cache() {
     crate::quantisation::cache::check_scales(&flags(1, "")).await;
+    crate::quantisation::cache::check_latents(&flags(1, "")).await;
 }
 
 for_each_draft!(#[ignore = "needs a GPU"] drafts_one_worker: check_draft(1, ""));

@@ -2,8 +2,8 @@
 
 use flotilla_kernels::cuda::CudaBackend as Cuda;
 use flotilla_kernels::{
-    Backend, Batch, Capacity, Dtype, Expansion, Input, LatentInputs, LatentShape, Norm, NormKind, PAGE_TOKENS, PageId,
-    Result, RopeShape, Span,
+    Backend, Batch, CacheFormat, Capacity, Dtype, Expansion, Input, LatentInputs, LatentShape, Norm, NormKind,
+    PAGE_TOKENS, PageId, Result, RopeShape, Span,
 };
 
 use crate::stack::{median_seconds, random, wait};
@@ -24,7 +24,15 @@ fn random_rows(backend: &mut Cuda, seed: u64, width: usize) -> Result<<Cuda as B
 pub fn report() -> Result<()> {
     println!("\nLatent attention: microseconds (floor)\n| Heads | Sequences × tokens, context | Layer |");
     for heads in [16, 128] {
-        let shape = LatentShape { heads, latent_size: 512, rope_size: 64, key_size: 128, value_size: 128, scale: 0.07 };
+        let shape = LatentShape {
+            heads,
+            latent_size: 512,
+            rope_size: 64,
+            key_size: 128,
+            value_size: 128,
+            scale: 0.07,
+            cache: CacheFormat::Wide,
+        };
         let capacity = Capacity { tokens: 4096, sequences: 64, context: CONTEXT, vocabulary: 0 };
         let backend = &mut Cuda::new(0, Dtype::Bf16, capacity)?;
         let attention = backend.latent_attention(shape)?;

@@ -131,8 +131,12 @@ fn main() -> Result<()> {
         println!("\n{}: microseconds (floor)", sizes.name);
         report(&mut backend, &mut stack, sizes)?;
         if asked("--library") {
-            *backend.tuning() =
-                Tuning { streamed_tokens: 0, tiled_gate: false, timed_algorithms: false, ..Tuning::default() };
+            *backend.tuning() = Tuning {
+                streamed_tokens: 0,
+                least_gate_share: f32::INFINITY,
+                timed_algorithms: false,
+                ..Tuning::default()
+            };
             println!("With cuBLASLt's first suggestion for every product");
             report(&mut backend, &mut stack, sizes)?;
             *backend.tuning() = Tuning::default();

@@ -67,6 +67,14 @@ pub fn head_vectors(head_size: usize) -> usize {
     head_size + head_size.next_multiple_of(LANES)
 }
 
+/// The CPU rounds as a GPU does, and keeps the result in float32.
+pub fn as_cached(format: CacheFormat, element: f32, scale: f32) -> f32 {
+    match format {
+        CacheFormat::Wide => element,
+        CacheFormat::Fp8 => Codes::Fp8.level(nearest_fp8(element * scale.recip())) * scale,
+    }
+}
+
 impl KvPool {
     pub(super) fn new(attention: &Attention, pages: usize) -> Result<Self> {
         let page_vectors = attention.page_vectors();
@@ -96,11 +104,7 @@ impl KvPool {
     pub(super) fn store(&mut self, shape: &AttentionShape, pages: &[PageId], position: usize, row: &[f32]) {
         let (head_size, token) = (shape.head_size, position % PAGE_TOKENS);
         let (keys, values) = row.split_at(shape.kv_heads * head_size);
-        // The CPU rounds as a GPU does, and keeps the result in float32.
-        let (scales, cached) = (self.scales, |element: f32, scale: f32| match shape.cache {
-            CacheFormat::Wide => element,
-            CacheFormat::Fp8 => Codes::Fp8.level(nearest_fp8(element * scale.recip())) * scale,
-        });
+        let (scales, cached) = (self.scales, |element, scale| as_cached(shape.cache, element, scale));
         let heads = self.page_mut(pages[position / PAGE_TOKENS]).chunks_mut(head_vectors(head_size));
         for (head, (key, value)) in heads.zip(keys.chunks(head_size).zip(values.chunks(head_size))) {
             let (keys, values) = head.split_at_mut(head_size);

@@ -445,6 +445,15 @@ impl Backend for CpuBackend {
         })
     }
 
+    fn keep_output_rows(&mut self, hidden: &mut Rows, scratch: &mut Rows) -> Result<()> {
+        for (output, row) in self.step.output_rows.iter_mut().enumerate() {
+            scratch.row_mut(output).copy_from_slice(hidden.row(std::mem::replace(row, output)));
+        }
+        self.step.tokens.truncate(self.step.output_rows.len());
+        hidden.first_mut(self.step.rows()).copy_from_slice(scratch.first(self.step.rows()));
+        Ok(())
+    }
+
     fn project_logits(
         &mut self,
         hidden: &Rows,

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::CpuBackend;
-use super::attention::KvPool;
+use super::attention::{KvPool, as_cached};
 use super::buffer::{Rows, SharedRows};
 use super::elementwise::{exponentiate, rotate};
 use super::matrix::{Matrix, Panels};
@@ -23,7 +23,7 @@ use crate::{Error, Expansion, LatentInputs, LatentShape, PAGE_TOKENS, Result};
 const TILE_QUERIES: usize = 4;
 
 pub fn check(shape: &LatentShape) -> Result<()> {
-    let LatentShape { heads, latent_size, rope_size, key_size, value_size, scale } = *shape;
+    let LatentShape { heads, latent_size, rope_size, key_size, value_size, scale, .. } = *shape;
     if [heads, latent_size, rope_size, key_size, value_size].contains(&0) || rope_size % 2 != 0 || scale <= 0.0 {
         return Err(Error::Unsupported(format!("cannot attend with {shape:?}")));
     }
@@ -40,7 +40,7 @@ pub fn store(
     pool: &mut KvPool,
 ) {
     let LatentShape { heads, latent_size, rope_size, key_size, .. } = *shape;
-    let mut token = vec![0.0; latent_size + rope_size];
+    let (mut token, cache_scale) = (vec![0.0; latent_size + rope_size], pool.scales.key);
     for span in spans {
         for (row, position) in span.rows.clone().zip(span.position..) {
             let turns = &rope.turns(span.places[row - span.rows.start]);
@@ -52,7 +52,7 @@ pub fn store(
             rotate(key, turns);
             let lane = position % PAGE_TOKENS;
             for (vector, &element) in pool.page_mut(span.pages[position / PAGE_TOKENS]).iter_mut().zip(&token) {
-                vector[lane] = element;
+                vector[lane] = as_cached(shape.cache, element, cache_scale);
             }
         }
     }

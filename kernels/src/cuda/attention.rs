@@ -118,8 +118,8 @@ pub fn blocks_an_item(shape: &AttentionShape, tokens: usize) -> usize {
 }
 
 /// How many decode items keep the card's memory busy.
-pub fn busy_items(device: &Device, blocks_an_item: usize) -> usize {
-    (2 * device.multiprocessors / blocks_an_item).clamp(1, 64)
+pub fn busy_items(device: &Device, blocks_an_item: usize, blocks_a_multiprocessor: usize) -> usize {
+    (blocks_a_multiprocessor * device.multiprocessors / blocks_an_item).clamp(1, 64)
 }
 
 impl HeadAttention {

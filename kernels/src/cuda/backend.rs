@@ -23,7 +23,7 @@ use super::step::{Staged, StepPlanner};
 use super::tensors::{Normed, Tensor};
 use super::tuning::Tuning;
 use super::upload::Uploader;
-use super::{libraries, residual, streamed};
+use super::{catalog, libraries, residual, streamed};
 use crate::cpu::Interrupt;
 use crate::{
     AdapterShape, AdapterSlot, AttentionShape, Backend, Batch, CacheScales, Capacity, DeltaShape, DeltaWeights, Dtype,
@@ -47,6 +47,8 @@ pub struct CudaBackend {
     staging: Staging,
     pub(super) uploader: Uploader,
     last_chosen: DeviceBuffer,
+    /// 0, 1, 2 and so on.
+    row_numbers: DeviceBuffer,
     planner: StepPlanner,
     staged: Staged,
     groups: Groups,
@@ -76,7 +78,10 @@ impl CudaBackend {
         let hopper = device.capability == 90 && tuning.hopper_paths;
         let (planner, lanes) = (StepPlanner::default(), Self::STEPS_IN_FLIGHT + 1);
         let metadata_bytes = planner.bytes(&capacity) + Sampler::metadata_bytes(&capacity);
+        let row_numbers = DeviceBuffer::zeroed(&device, capacity.tokens * size_of::<u32>())?;
+        row_numbers.write(0, &(0..capacity.tokens as u32).collect::<Vec<_>>())?;
         Ok(Self {
+            row_numbers,
             sampler: Sampler::new(&device, &capacity, lanes)?,
             rearranger: Rearranger::new(&device)?,
             products: Products::new(&device, tuning, hopper, capacity.tokens)?,
@@ -113,8 +118,12 @@ impl CudaBackend {
         self.staging.reserve(&self.device, self.planner.bytes(&self.capacity) + Sampler::metadata_bytes(&self.capacity))
     }
 
-    fn busy_items(&mut self, blocks_an_item: usize) -> usize {
-        *self.planner.busy_items.get_or_insert(attention::busy_items(&self.device, blocks_an_item))
+    fn busy_items(&mut self, blocks_an_item: usize, blocks_a_multiprocessor: usize) -> usize {
+        *self.planner.busy_items.get_or_insert(attention::busy_items(
+            &self.device,
+            blocks_an_item,
+            blocks_a_multiprocessor,
+        ))
     }
 
     /// Unlike a plain wait, it ends when a group loses a peer.
@@ -226,7 +235,8 @@ impl Backend for CudaBackend {
             self.planner.expect_cross_attention();
             self.grow_staging()?;
         }
-        let busy_items = self.busy_items(attention::blocks_an_item(&shape, 1));
+        let busy_items =
+            self.busy_items(attention::blocks_an_item(&shape, 1), catalog::decode_blocks(&shape, self.hopper));
         HeadAttention::new(&self.device, shape, self.hopper, self.planner.drafts, busy_items)
             .map(Box::new)
             .map(Attention::Heads)
@@ -234,8 +244,10 @@ impl Backend for CudaBackend {
 
     fn latent_attention(&mut self, shape: LatentShape) -> Result<Attention> {
         self.planner.expect_latent_attention();
-        let busy_items = self.busy_items(latent::blocks_an_item(&shape));
-        LatentAttention::new(&self.device, shape, self.capacity.tokens, busy_items).map(Box::new).map(Attention::Latent)
+        let busy_items = self.busy_items(latent::blocks_an_item(&shape), 2);
+        LatentAttention::new(&self.device, shape, self.capacity.tokens, busy_items, self.hopper)
+            .map(Box::new)
+            .map(Attention::Latent)
     }
 
     fn page_bytes(&self, attention: &Attention) -> usize {
@@ -472,6 +484,13 @@ impl Backend for CudaBackend {
         let rows = self.staged.rows;
         let shared = shared.map(|(input, linear)| Product::new(rows, input, linear));
         residual::add(&mut self.products, rows, residual, |products, target| experts.sum(products, shared, target))
+    }
+
+    fn keep_output_rows(&mut self, hidden: &mut Tensor, scratch: &mut Normed) -> Result<()> {
+        let Staged { rows, outputs, output_rows, .. } = &mut self.staged;
+        self.products.norms.pick_rows(hidden, *output_rows, *outputs, &scratch.values)?;
+        (*rows, *output_rows) = (*outputs, self.row_numbers.address);
+        self.products.norms.pick_rows(&scratch.values, 0, *rows, hidden)
     }
 
     fn project_logits(

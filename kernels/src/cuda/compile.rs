@@ -26,13 +26,14 @@ macro_rules! source {
 }
 pub(super) use source;
 
-const HEADERS: [&Source; 13] = [
+const HEADERS: [&Source; 14] = [
     source!("attention.cuh"),
     source!("common.cuh"),
     source!("delta.cuh"),
     source!("experts.cuh"),
     source!("gate.cuh"),
     source!("hopper.cuh"),
+    source!("latent.cuh"),
     source!("noise.cuh"),
     source!("packed.cuh"),
     source!("packed_product.cuh"),

@@ -75,11 +75,11 @@ impl Norms {
         out: &mut Normed,
     ) -> Result<()> {
         out.pending = None;
-        self.launch(hidden, picked, rows, norm, Update::Replace, &out.values)
+        self.launch(hidden, picked, rows, Some(norm), Update::Replace, &out.values)
     }
 
     pub fn add_normalised(&self, values: &Tensor, rows: usize, norm: &Norm, hidden: &Tensor) -> Result<()> {
-        self.launch(values, 0, rows, norm, Update::Add, hidden)
+        self.launch(values, 0, rows, Some(norm), Update::Add, hidden)
     }
 
     /// Into the columns of `out` from `first_column` on.
@@ -103,8 +103,12 @@ impl Norms {
         unsafe { self.module.launch(c"normalise", row_launch(rows, from.stride), &arguments) }
     }
 
+    pub fn pick_rows(&self, from: &Tensor, picked: Address, rows: usize, out: &Tensor) -> Result<()> {
+        self.launch(from, picked, rows, None, Update::Replace, out)
+    }
+
     pub fn normalise_all(&self, from: &Tensor, norm: &Norm, out: &Tensor) -> Result<()> {
-        self.launch(from, 0, from.rows, norm, Update::Replace, out)
+        self.launch(from, 0, from.rows, Some(norm), Update::Replace, out)
     }
 
     fn launch(
@@ -112,12 +116,12 @@ impl Norms {
         from: &Tensor,
         picked: Address,
         rows: usize,
-        norm: &Norm,
+        norm: Option<&Norm>,
         update: Update,
         out: &Tensor,
     ) -> Result<()> {
         assert!(from.width == out.width && rows <= out.rows);
-        let arguments = NormArguments::new(from, picked, Some(norm), update, out.address());
+        let arguments = NormArguments::new(from, picked, norm, update, out.address());
         // SAFETY: the sizes were checked above.
         unsafe { self.module.launch(c"normalise", row_launch(rows, from.stride), &arguments) }
     }

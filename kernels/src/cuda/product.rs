@@ -112,7 +112,9 @@ impl Products {
         let unadorned = parts.is_none() && product.bias.is_none() && product.scale == 1.0;
         match (gate, &self.tiled_gate) {
             (Gate::Silu, _) if fused => self.run(product, Ending::Gated, self.search(), out),
-            (Gate::Silu, Some(tiled)) if self.tuning.tiled_gate && unadorned => tiled.run(product, out),
+            (Gate::Silu, Some(tiled)) if unadorned && tiled.share(product) >= self.tuning.least_gate_share => {
+                tiled.run(product, out)
+            }
             _ => {
                 self.plain(product, scratch)?;
                 self.rowwise.gate(scratch, gate, product.tokens, out)

@@ -20,6 +20,7 @@ pub struct Staged {
     /// How many of them are not padding.
     pub live_rows: Address,
     pub tokens: Address,
+    pub outputs: usize,
     pub output_rows: Address,
     pub attention: StagedWork,
     pub sources: Address,
@@ -93,6 +94,7 @@ impl StepPlanner {
             rows: tokens.len(),
             live_rows: writer.array(&[live_rows])?,
             tokens: writer.array(&tokens)?,
+            outputs: output_rows.len(),
             output_rows: writer.array(&output_rows)?,
             attention: stage_division(&self.attention.causal, writer)?,
             ..Staged::default()

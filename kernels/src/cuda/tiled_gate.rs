@@ -45,12 +45,19 @@ impl TiledGate {
         self.alone.load().and(self.paired.load()).map(drop)
     }
 
+    /// Its tiles for each multiprocessor.
+    pub fn share(&self, product: Product<'_>) -> f32 {
+        (product.tokens.div_ceil(TILE) * (product.weight.rows / 2).div_ceil(TILE)) as f32 / self.multiprocessors as f32
+    }
+
     /// The product has no bias or scale, and its input is fully normalised.
     pub fn run(&self, product: Product<'_>, out: &Tensor) -> Result<()> {
         let (Product { tokens, input, weight, .. }, outputs) = (product, product.weight.rows / 2);
         product.assert_fits(outputs, out);
         let (module, blocks) = if tokens > TILE { (&self.paired, 2) } else { (&self.alone, 1) };
-        let clusters = (tokens.div_ceil(blocks * TILE) * outputs.div_ceil(TILE)).min(self.multiprocessors / blocks);
+        let tiles = tokens.div_ceil(blocks * TILE) * outputs.div_ceil(TILE);
+        // Equal rounds, since a full one waits for memory and a sparse one for the tensor cores.
+        let clusters = tiles.div_ceil(tiles.div_ceil(self.multiprocessors / blocks));
         let arguments = Arguments {
             weights: tensor_map(weight.dense(), TILE)?,
             input: tensor_map(input, TILE)?,

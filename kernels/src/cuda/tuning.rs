@@ -39,7 +39,8 @@ pub struct Tuning {
     pub hopper_paths: bool,
     /// Larger batches go to cuBLASLt.
     pub streamed_tokens: usize,
-    pub tiled_gate: bool,
+    /// The tiled gate needs work for this share of the multiprocessors, since each tile goes through all the columns.
+    pub least_gate_share: f32,
     /// Off, cuBLASLt's first suggestion is taken.
     pub timed_algorithms: bool,
     /// The narrowest tiles are taken that hold this many times an expert's mean share of the tokens.
@@ -54,7 +55,7 @@ impl Default for Tuning {
         Self {
             hopper_paths: true,
             streamed_tokens: MAX_STREAMED_TOKENS,
-            tiled_gate: true,
+            least_gate_share: 0.5,
             timed_algorithms: true,
             expert_tile_room: 2.0,
             plans: HashMap::new(),

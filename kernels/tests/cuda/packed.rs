@@ -254,6 +254,14 @@ fn experts_of_several_formats_match_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_latent_expansion_matches_the_cpu() {
-    let shape = LatentShape { heads: 5, latent_size: 200, rope_size: 8, key_size: 16, value_size: 24, scale: 0.2 };
+    let shape = LatentShape {
+        heads: 5,
+        latent_size: 200,
+        rope_size: 8,
+        key_size: 16,
+        value_size: 24,
+        scale: 0.2,
+        cache: flotilla_kernels::CacheFormat::Wide,
+    };
     crate::latent::check_expansion(shape, &[FP8_BLOCKS, Scattered(Int4, 40)], Dtype::Bf16);
 }

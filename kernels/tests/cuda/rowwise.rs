@@ -1,7 +1,7 @@
 use flotilla_kernels::{Backend, Batch, Choice, Dtype, Input, Inspect, Output, Slot, Span, StoredBlock, WeightBlock};
 use half::bf16;
 
-use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, random};
+use crate::support::{ANY_PAGES, CAPACITY, assert_close, cpu, cuda, finish, linear, norm, random};
 
 const WIDTH: usize = 203;
 
@@ -38,6 +38,33 @@ fn embedding_matches_the_cpu() {
         // The CPU may keep random weights in bfloat16.
         assert_close(&embed(&mut cuda(dtype, CAPACITY, false)), &expected, WIDTH, Dtype::Bf16, "embedding");
     }
+}
+
+/// The logits of some rows, one of them twice, in two slices.
+fn logits_of_picked_rows<B: Inspect>(backend: &mut B, narrowed: bool) -> Vec<f32> {
+    let (norm, head) = (norm(backend, 1, WIDTH), linear(backend, 2, [64, WIDTH], false));
+    let (mut hidden, mut normed) = (backend.activations(WIDTH).unwrap(), backend.normed(WIDTH).unwrap());
+    let (mut logits, mut all) = (backend.logits(64).unwrap(), Vec::new());
+    backend.write_activations(&mut hidden, &random(3, 100 * WIDTH, 1.0)).unwrap();
+    let output = |row| Output { row, choice: Choice::Forced(0), slot: None, logprobs: None, tentative: None };
+    backend.begin(&Batch { outputs: [1, 1, 0, 99, 2].map(output).into(), ..crate::support::prompt(100) }).unwrap();
+    if narrowed {
+        backend.keep_output_rows(&mut hidden, &mut normed).unwrap();
+    }
+    for outputs in [0..3, 3..5] {
+        backend.project_logits(&hidden, outputs.clone(), &norm, &head, &mut normed, &mut logits).unwrap();
+        all.extend(backend.read_logits(&logits, outputs.len()).unwrap());
+    }
+    all
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn keeping_only_the_outputs_rows_changes_no_logit() {
+    let expected = logits_of_picked_rows(&mut cpu(CAPACITY), false);
+    assert_eq!(logits_of_picked_rows(&mut cpu(CAPACITY), true), expected);
+    let actual = logits_of_picked_rows(&mut cuda(Dtype::Bf16, CAPACITY, true), true);
+    assert_close(&actual, &expected, 64, Dtype::Bf16, "narrowed");
 }
 
 #[test]

@@ -17,7 +17,8 @@ pub fn cpu(capacity: Capacity) -> CpuBackend {
 }
 
 pub fn cuda(dtype: Dtype, capacity: Capacity, hopper_paths: bool) -> CudaBackend {
-    CudaBackend::with_tuning(0, dtype, capacity, Tuning { hopper_paths, ..Tuning::default() }).unwrap()
+    CudaBackend::with_tuning(0, dtype, capacity, Tuning { hopper_paths, least_gate_share: 0.0, ..Tuning::default() })
+        .unwrap()
 }
 
 /// Both types, on the card's own paths and on those that every card has.

@@ -98,6 +98,7 @@ pub struct LatentAttention {
     /// For each head, `key_size` rows and then `value_size`.
     pub expand: Parameter,
     pub output: Projection,
+    pub cache: crate::CacheType,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -33,7 +33,8 @@ impl Architecture {
                 }
                 // Every rank caches the whole latent.
                 Mixer::Latent(latent) => {
-                    latent.cache = CacheType::Fp8 { scale: scales.iter().map(|of_rank| of_rank[index]).reduce(f32::max) };
+                    latent.cache =
+                        CacheType::Fp8 { scale: scales.iter().map(|of_rank| of_rank[index]).reduce(f32::max) };
                 }
                 _ => {}
             }

@@ -7,7 +7,7 @@ use super::drafter::Drafter;
 use super::rank::Rank;
 use super::steps::Recording;
 use crate::error::{Result, require};
-use crate::layers::PoolSizes;
+use crate::layers::{PoolSizes, Wanted};
 use crate::sequences::{DraftRules, MediaRules, Sequences, Stage};
 
 /// The groups that this rank hosts, until they form.
@@ -101,7 +101,7 @@ impl<B: Sheets> Rank<B> {
         let batch = Batch { graph_size: Some(size), drafting, adapted, ..Batch::default() };
         self.rehearse(&batch, |rank| {
             let mut decode = |backend: &mut B| {
-                rank.decoder.forward(backend, &mut rank.groups, &mut rank.pools, &rows, &[])?;
+                rank.decoder.forward(backend, &mut rank.groups, &mut rank.pools, &rows, &[], Wanted::AllRows)?;
                 rank.decoder.project_logits(backend, &mut rank.groups, 0..size)
             };
             decode(&mut rank.backend)?;
@@ -140,7 +140,7 @@ impl<B: Sheets> Rank<B> {
         let output = Output { row: length - 1, choice, slot: Some(Slot(0)), logprobs: None, tentative: None };
         let outputs = self.assignment.stage().samples().then_some(output).into_iter().collect();
         let batch = Batch { spans, outputs, ..Batch::default() };
-        self.rehearse(&batch, |rank| rank.run_eagerly(&batch, lengths, &[]))?;
+        self.rehearse(&batch, |rank| rank.run_eagerly(&batch, lengths, &[], Wanted::AllRows))?;
         self.rehearse_draft(batch.spans, lengths)
     }
 }

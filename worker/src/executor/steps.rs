@@ -1,14 +1,18 @@
 //! The operations of a step: a graph's replay, or each in turn.
 
-use flotilla_kernels::{Batch, Overlay, Sheets};
+use flotilla_kernels::{Batch, Overlay, Sheets, Span};
 use flotilla_proto::internal::Step;
 
 use super::Rank;
 use super::masks::Guided;
 use super::media::overlays;
 use crate::error::{Error, Result};
+use crate::layers::Wanted;
 use crate::sequences::{Plan, Pooled, Sequences};
 use crate::stash::Stash;
+
+/// Leaving out fewer saves less than picking the others costs.
+const LEAST_UNREAD_ROWS: usize = 16;
 
 /// What a graph of the decoder holds for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,7 +63,7 @@ impl<B: Sheets> Rank<B> {
         let overlays = overlays(&laid, &self.assignment);
         let Some(size) = plan.graph else {
             return self.enqueue(number, plan.purposes, batch, |rank| {
-                rank.run_eagerly(batch, &plan.rows, &overlays)?;
+                rank.run_eagerly(batch, &plan.rows, &overlays, rank.wanted(batch, &plan.pooled))?;
                 rank.pool_rows(&plan.pooled)
             });
         };
@@ -69,12 +73,30 @@ impl<B: Sheets> Rank<B> {
             if overlays.is_empty() {
                 rank.backend.replay(&rank.graphs[graph].1)?;
             } else {
-                rank.decoder.forward(&mut rank.backend, &mut rank.groups, &mut rank.pools, &plan.rows, &overlays)?;
+                rank.decoder.forward(
+                    &mut rank.backend,
+                    &mut rank.groups,
+                    &mut rank.pools,
+                    &plan.rows,
+                    &overlays,
+                    Wanted::AllRows,
+                )?;
                 rank.decoder.project_logits(&mut rank.backend, &mut rank.groups, 0..size)?;
             }
             rank.sample(0..batch.outputs.len())?;
             rank.pool_rows(&plan.pooled)
         })
+    }
+
+    fn wanted(&self, batch: &Batch<'_>, pooled: &[Pooled]) -> Wanted {
+        let unread_rows = batch.spans.iter().map(Span::tokens).sum::<usize>().saturating_sub(batch.outputs.len());
+        // A draft reads every row, and adapters are sorted by row.
+        let may_narrow = pooled.is_empty() && self.drafter.is_none() && !batch.adapted && batch.graph_size.is_none();
+        if may_narrow && unread_rows >= LEAST_UNREAD_ROWS {
+            Wanted::Outputs(batch.outputs.len())
+        } else {
+            Wanted::AllRows
+        }
     }
 
     /// Only the rank that reports has any use for the sums, and they make it wait for the device.
@@ -91,8 +113,9 @@ impl<B: Sheets> Rank<B> {
         batch: &Batch<'_>,
         rows: &[usize],
         overlays: &[Vec<Overlay<'_>>],
+        wanted: Wanted,
     ) -> Result<()> {
-        self.decoder.forward(&mut self.backend, &mut self.groups, &mut self.pools, rows, overlays)?;
+        self.decoder.forward(&mut self.backend, &mut self.groups, &mut self.pools, rows, overlays, wanted)?;
         let (outputs, most) = (batch.outputs.len(), self.assignment.capacity.sequences);
         for slice in (0..outputs).step_by(most).map(|start| start..outputs.min(start + most)) {
             self.decoder.project_logits(&mut self.backend, &mut self.groups, slice.clone())?;

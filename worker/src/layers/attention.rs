@@ -28,6 +28,10 @@ pub struct Workspace<B: Backend> {
     pub attended: B::Activations,
 }
 
+pub fn cache_format(cache: models::CacheType) -> CacheFormat {
+    if cache == models::CacheType::Wide { CacheFormat::Wide } else { CacheFormat::Fp8 }
+}
+
 fn shape(attention: &models::Attention, rank: TensorRank, rope_size: usize) -> AttentionShape {
     let heads = rank.heads(attention);
     let reach = match attention.reach {
@@ -48,7 +52,7 @@ fn shape(attention: &models::Attention, rank: TensorRank, rope_size: usize) -> A
         sharpening: attention.sharpening.map(|models::Sharpening { period, strength }| Sharpening { period, strength }),
         rope_size,
         gated: attention.gate.is_some(),
-        cache: if attention.cache == models::CacheType::Wide { CacheFormat::Wide } else { CacheFormat::Fp8 },
+        cache: cache_format(attention.cache),
     }
 }
 
@@ -109,7 +113,7 @@ impl<B: Backend> Attention<B> {
             wide_norms,
             clip: layer.clip,
             uses_rope: layer.uses_rope,
-            cache_scales: loader.cache_scales(layer),
+            cache_scales: loader.cache_scales(layer.cache, &layer.key),
             output: loader.split_inputs(backend, &layer.output, queries)?,
         })
     }

@@ -1,8 +1,9 @@
 //! Latent attention, split by heads. Every rank compresses and caches the whole latent.
 
-use flotilla_kernels::{Backend, Expansion, LatentInputs, LatentShape, Linear, Norm};
+use flotilla_kernels::{Backend, CacheScales, Expansion, LatentInputs, LatentShape, Linear, Norm};
 use flotilla_models::{LatentAttention, TensorRank};
 
+use super::attention::cache_format;
 use crate::error::Result;
 use crate::loader::Loader;
 
@@ -12,6 +13,7 @@ pub struct Latent<B: Backend> {
     pub compress: Linear<B>,
     expansion: Expansion<B>,
     pub output: Linear<B>,
+    pub cache_scales: CacheScales,
 }
 
 pub struct Workspace<B: Backend> {
@@ -27,8 +29,8 @@ pub struct Workspace<B: Backend> {
 /// The shape, and the width of a compressed query.
 fn sizes(layer: &LatentAttention, rank: TensorRank) -> (LatentShape, Option<usize>) {
     let LatentAttention { latent_size, rope_size, key_size, value_size, scale, .. } = *layer;
-    let shape =
-        LatentShape { heads: rank.latent_heads(layer).len(), latent_size, rope_size, key_size, value_size, scale };
+    let (heads, cache) = (rank.latent_heads(layer).len(), cache_format(layer.cache));
+    let shape = LatentShape { heads, latent_size, rope_size, key_size, value_size, scale, cache };
     (shape, layer.query_compression.as_ref().map(|compression| compression.norm.size))
 }
 
@@ -71,6 +73,7 @@ impl<B: Backend> Latent<B> {
                 weight: loader.stack(backend, &[(&layer.expand, of_heads(layer.key_size + layer.value_size))])?,
             },
             output: loader.split_inputs(backend, &layer.output, of_heads(layer.value_size))?,
+            cache_scales: loader.cache_scales(layer.cache, &layer.compress),
         })
     }
 

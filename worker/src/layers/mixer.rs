@@ -87,17 +87,18 @@ impl<B: Backend> Mixer<B> {
         workspaces: &Workspaces<B>,
         sizes: PoolSizes,
     ) -> flotilla_kernels::Result<Pool<B>> {
+        let mut pages = |kernel, scales| {
+            let mut pool = backend.kv_pool(kernel, sizes.pages)?;
+            backend.scale_cache(&mut pool, scales);
+            Ok(Pool::Pages(pool))
+        };
         match self {
-            Self::Attention(layer, at) => {
-                let mut pool = backend.kv_pool(&workspaces.attention[*at].kernel, sizes.pages)?;
-                backend.scale_cache(&mut pool, layer.cache_scales);
-                Ok(Pool::Pages(pool))
-            }
+            Self::Attention(layer, at) => pages(&workspaces.attention[*at].kernel, layer.cache_scales),
             // A replica that takes no pictures has none, but its layers still name a pool.
             Self::Cross(_, at) => {
                 backend.kv_pool(&workspaces.attention[*at].kernel, sizes.cross_pages.max(1)).map(Pool::Pages)
             }
-            Self::Latent(_, at) => backend.kv_pool(&workspaces.latent[*at].kernel, sizes.pages).map(Pool::Pages),
+            Self::Latent(layer, at) => pages(&workspaces.latent[*at].kernel, layer.cache_scales),
             Self::Delta(_, at) => backend.state_pool(&workspaces.delta[*at].kernel, sizes.states).map(Pool::States),
         }
     }

@@ -47,6 +47,14 @@ impl<B: Backend> Groups<B> {
         Self { tensor: None, exchange: None, upstream: None, downstream: None, suspect: FaultKind::Peer };
 }
 
+/// Whose final hidden states are read after a pass.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    AllRows,
+    /// Those of this many outputs. The last feed-forward block may then leave out the rest of a prompt.
+    Outputs(usize),
+}
+
 /// What one stage hands to the next.
 struct Boundary<B: Backend> {
     hidden: B::Activations,
@@ -79,6 +87,13 @@ struct Layer<B: Backend> {
     mixer: Mixer<B>,
     feed_forward_norms: Norms<B>,
     feed_forward: FeedForward<B>,
+}
+
+impl<B: Backend> Layer<B> {
+    /// Experts count their tokens, and cross-attention masks the block by position.
+    fn ends_row_by_row(&self) -> bool {
+        matches!(self.feed_forward, FeedForward::Dense(_)) && !matches!(self.mixer, Mixer::Cross(..))
+    }
 }
 
 pub struct Decoder<B: Backend> {
@@ -191,6 +206,7 @@ impl<B: Backend> Decoder<B> {
         pools: &mut [Pool<B>],
         rows: &[usize],
         overlays: &[Vec<Overlay<'_>>],
+        wanted: Wanted,
     ) -> flotilla_kernels::Result<()> {
         groups.suspect = FaultKind::TensorPeer;
         if let Some(table) = &self.embedding {
@@ -213,21 +229,31 @@ impl<B: Backend> Decoder<B> {
         for (index, (layer, pool)) in self.layers.iter().zip(pools).enumerate() {
             self.boundary.taps.iter_mut().try_for_each(|taps| taps.take(backend, index, hidden))?;
             layer.mixer.compute(backend, &mut self.mixers, &self.rope.angles, normed, pool, groups.tensor.as_mut())?;
+            let (next, added) =
+                (self.layers.get(index + 1).map(|next| &next.mixer_norms.before), overlays_at(index + 1));
+            let is_last = next.is_none() && added.is_none() && self.head.is_some();
+            let wanted = if is_last && layer.ends_row_by_row() { wanted } else { Wanted::AllRows };
             let residual = Residual {
                 hidden,
                 group: groups.tensor.as_mut(),
                 post_norm: layer.mixer_norms.after.as_ref().zip(self.unnormed.as_mut()),
-                next: Some((&layer.feed_forward_norms.before, &mut *normed)),
+                next: matches!(wanted, Wanted::AllRows).then_some((&layer.feed_forward_norms.before, &mut *normed)),
             };
             layer.mixer.add(backend, &self.mixers, residual)?;
+            match wanted {
+                Wanted::AllRows => {}
+                Wanted::Outputs(0) => break,
+                Wanted::Outputs(_) => {
+                    backend.keep_output_rows(hidden, normed)?;
+                    backend.normalise(hidden, &layer.feed_forward_norms.before, normed)?;
+                }
+            }
 
             let exchange = groups.exchange.as_mut().map(|group| Exchange { group, rows });
             layer.feed_forward.compute(backend, &mut self.feed_forward, normed, exchange)?;
             if let Mixer::Cross(..) = layer.mixer {
                 layer.feed_forward.mask_unfed(backend, &mut self.feed_forward)?;
             }
-            let (next, added) =
-                (self.layers.get(index + 1).map(|next| &next.mixer_norms.before), overlays_at(index + 1));
             let residual = Residual {
                 hidden,
                 group: groups.tensor.as_mut(),

@@ -103,6 +103,23 @@ async fn steps_queue_ahead_of_the_device_up_to_its_limit() {
 }
 
 #[tokio::test]
+async fn a_prompts_last_block_runs_only_on_the_rows_that_are_sampled() {
+    let (folder, (workers, recorders)) = (tiny(true), start(1).await);
+    let mut replica = Replica::form(&workers, 1, &load(folder.path()), 1).await;
+    recorders[0].take_log();
+    let start = format!("embed normalise {LAYER}+norm {LAYER}+norm project attend residual");
+
+    replica.submit(batch(vec![admission(0, &[1; 40], greedy())], &[(0, 20)]), 0);
+    replica.done().await;
+    assert_eq!(recorders[0].take_log(), format!("begin([20], [], 0) {start} finish"));
+
+    replica.submit(batch(vec![], &[(0, 20)]), 0);
+    replica.done().await;
+    let ending = "keep_outputs normalise gated residual logits(0..1) sample(0..1) finish";
+    assert_eq!(recorders[0].take_log(), format!("begin([20], [19], 0) {start} {ending}"));
+}
+
+#[tokio::test]
 async fn attention_groups_warm_and_capture_their_exchange_and_keep_their_graphs_when_experts_move() {
     let (folder, (workers, recorders)) = (saved(deepseek(), |_| {}), start(2).await);
     let layout = Layout { tensor_ranks: 1, attention_groups: 2, expert_ranks: 2 };

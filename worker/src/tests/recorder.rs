@@ -149,6 +149,7 @@ impl Backend for Recorder {
     fn attend(
         &mut self, _: &(), _: Option<&()>, _: Option<(&Norm<Self>, &Norm<Self>)>, _: &mut (), _: &mut (), _: &mut (),
     ) -> Result<()> { self.note("attend") }
+    fn keep_output_rows(&mut self, _: &mut (), _: &mut ()) -> Result<()> { self.note("keep_outputs") }
     fn project_logits(
         &mut self, _: &(), outputs: Range<usize>, _: &Norm<Self>, _: &Linear<Self>, _: &mut (), _: &mut (),
     ) -> Result<()> { self.note(format!("logits({outputs:?})")) }

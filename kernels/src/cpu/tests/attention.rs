@@ -109,7 +109,15 @@ fn attention_in_any_chunks_equals_the_definition_and_ignores_stale_pages() {
 #[test]
 fn latent_attention_equals_attention_on_expanded_keys_and_values() {
     for (heads, latent_size, rope_size, key_size, value_size) in [(1, 16, 2, 16, 32), (7, 21, 6, 11, 19)] {
-        let shape = LatentShape { heads, latent_size, rope_size, key_size, value_size, scale: 0.05 };
+        let shape = LatentShape {
+            heads,
+            latent_size,
+            rope_size,
+            key_size,
+            value_size,
+            scale: 0.05,
+            cache: crate::CacheFormat::Wide,
+        };
         let (query_size, token_size) = (key_size + rope_size, latent_size + rope_size);
         let (queries, tokens) = (random(1, CONTEXT * heads * query_size), random(3, CONTEXT * token_size));
         let (rope, rows) = (rope_table(rope_size), heads * (key_size + value_size));

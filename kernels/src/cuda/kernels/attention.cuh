@@ -82,21 +82,6 @@ struct Angles {
   }
 };
 
-// E4M3, to the nearest and saturating. Scaled by 2^-120, a float has its exponent, and its subnormals in the same places.
-DEVICE char to_fp8(float x) {
-  const u32 bits = __float_as_uint(fminf(fabsf(x), 448.0f) * 0x1p-120f);
-  return char(__float_as_uint(x) >> 24 & 0x80 | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20);
-}
-
-// Of the two odd bytes.
-DEVICE u32 from_fp8(u32 bytes) {
-  constexpr u32 SHIFT = BFLOAT16 ? 4 : 1, FACTOR = BFLOAT16 ? 0x7b807b80 : 0x5c005c00;  // 2^120, or 2^8
-  const u32 small = bytes & 0x80008000 | bytes >> SHIFT & 0x7f007f00 >> SHIFT;
-  u32 pair;
-  asm("fma.rn." ELEMENT_PTX "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(small), "r"(FACTOR), "r"(0x80008000));
-  return pair;
-}
-
 struct Head {
   u32 low[HEAD_ROUNDS] = {}, high[HEAD_ROUNDS] = {};
 

@@ -89,6 +89,19 @@ DEVICE float recur(const StatePart& state, const float* mixed, float decay, floa
   return rsqrtf((whole(query_squares) + LENGTH_EPSILON) * KEY_SIZE) * (decay * own_half(by_query) + whole(overlap) * change);
 }
 
+// A block reads nothing while it computes, so it first asks the cache for the state of a sequence this much later.
+constexpr u32 AHEAD = (128 + VALUE_HEADS - 1) / VALUE_HEADS;
+
+DEVICE void prefetch_state(const Arguments& a, const DeltaSpan& span, int head, int updates) {
+#if __CUDA_ARCH__ >= 900
+  constexpr u32 BYTES = MATRIX_BYTES / VALUE_HEADS;
+  const auto prefetch = [](const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory"); };
+  if (span.position == 0) return;
+  prefetch(a.pool + span.state * STATE_BYTES + head * BYTES, BYTES);
+  prefetch(&log_of(a, span, head), sizeof(Log) - (LOGGED - updates) * sizeof(LoggedUpdate));
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, KEY_SIZE * VALUE_SIZE > 128 * 128 ? 1 : 2) delta_token(const Arguments a) {
   __shared__ __align__(16) Inputs inputs;
   __shared__ LoggedUpdate updates[LOGGED];
@@ -99,6 +112,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KEY_SIZE * VALUE_SIZE > 12
     return;
   }
   if (TOKENS == 1) span.tokens = 1;
+  const DeltaSpan later = blockIdx.y + AHEAD < gridDim.y ? a.spans[blockIdx.y + AHEAD] : DeltaSpan{};
   const int head = blockIdx.x, lane = threadIdx.x % 32, first_value = threadIdx.x / 32 * 16;
   Log& log = log_of(a, span, head);
   int pending = log.pending(span.position);
@@ -112,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, KEY_SIZE * VALUE_SIZE > 12
   commit_copies();
   await_copies<0>();
   __syncthreads();
+  if (threadIdx.x == 0) prefetch_state(a, later, head, pending);
   state.catch_up(updates, pending, first_value);
 
   await_inputs();

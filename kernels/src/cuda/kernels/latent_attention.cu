@@ -1,36 +1,19 @@
-// Attention straight on cached latents. The queries come already multiplied by the keys' half of the expansion, and
-// the results leave as sums of latents, in the same buffer. Compiled for one HEADS, LATENT, ROPE and KEY size.
+// Caches latents, and attends to them with the instructions that Ampere and later have.
 //
-// A pool is [page, 16 tokens, PADDED]: the latent, then the rope key. A *team* of four warps takes 16 query rows,
-// which are 16 heads of a decoding token, or 16 tokens of one head. Each warp scores a quarter of the columns and,
-// once they have added their scores up, sums a quarter of the latent. A block's teams share each page that it reads.
-// Bound by reading pages at up to 32 heads, and by shared memory beyond that.
-constexpr int LATENT_PADDED = (LATENT + 63) / 64 * 64, PADDED = LATENT_PADDED + (ROPE + 63) / 64 * 64;
-#include "paged.cuh"
+// A *team* of four warps takes 16 query rows, which are 16 heads of a decoding token, or 16 tokens of one head. Each warp
+// scores a quarter of the columns and, once they have added their scores up, sums a quarter of the latent. A block's teams
+// share each page that it reads. Bound by reading pages at up to 32 heads, and by shared memory beyond that.
+#include "latent.cuh"
 
-constexpr int QUERY_SIZE = KEY + ROPE, STAGES = 4, PROMPT_TEAMS = 4;
-// A partial result: the unnormalised sum, then its peak and its total.
-constexpr int PARTIAL = LATENT + 4;
-
-struct Arguments {
-  element* queries;           // [row, head, KEY then ROPE]
-  const element* compressed;  // [row, LATENT then ROPE]
-  element* absorbed;          // [row, head, LATENT]
-  char* pool;
-  const float2* rope;
-  const element* norm;
-  const u32* pages;
-  const DecodeItem* items;
-  const PromptTile* tiles;
-  float* partials;
-  float scale_log2, epsilon;
-};
+constexpr int STAGES = 4, PROMPT_TEAMS = 4, PAGE_BYTES = FP8_CACHE ? TILE_BYTES / 2 : TILE_BYTES;
 
 // Caches a token, and rotates its queries in place.
 DEVICE void store(const Arguments& a, int row, int position, int first_page) {
-  char* page = a.pool + u64(a.pages[first_page + position / PAGE_TOKENS]) * TILE_BYTES;
+  char* page = a.pool + u64(a.pages[first_page + position / PAGE_TOKENS]) * PAGE_BYTES;
   const auto cache = [&](int column, float value) {
-    *reinterpret_cast<element*>(page + tile_offset(position % PAGE_TOKENS, column / 8) + column % 8 * 2) = narrow(finite(value));
+    const u32 run = tile_offset(position % PAGE_TOKENS, column / 8);
+    if (FP8_CACHE) page[run / 2 + (column & 4) + column % 2 * 2 + column / 2 % 2] = to_fp8(value * (1.0f / a.cache_scale));
+    else *reinterpret_cast<element*>(page + run + column % 8 * 2) = narrow(finite(value));
   };
   const element* from = a.compressed + u64(row) * (LATENT + ROPE);
   float squares = 0.0f;
@@ -87,10 +70,13 @@ struct Team {
     extern __shared__ __align__(16) char memory[];
     __shared__ float4 quarters[4 * TEAMS][2][32];
     const u32 lane = threadIdx.x % 32, team = threadIdx.x / 128;
-    const auto stage_of = [&](int page) { return shared_address(memory) + u32(page) % STAGES * TILE_BYTES; };
+    // FP8 pages leave half of the memory, for two widened ones.
+    const auto fetched = [&](int page) { return memory + u32(page) % STAGES * PAGE_BYTES; };
+    const auto widened = [&](int page) { return FP8_CACHE ? memory + STAGES * PAGE_BYTES + page % 2 * TILE_BYTES : fetched(page); };
+    const auto stage_of = [&](int page) { return shared_address(widened(page)); };
     const auto page_id = [&](int page) { return page < end ? pages[page] : 0u; };
     const auto fetch = [&](int page, u32 id) {
-      for (int i = threadIdx.x * 16; page < end && i < TILE_BYTES; i += TEAMS * 128 * 16) copy_async(stage_of(page) + i, a.pool + u64(id) * TILE_BYTES + i);
+      for (int i = threadIdx.x * 16; page < end && i < PAGE_BYTES; i += TEAMS * 128 * 16) copy_async(shared_address(fetched(page)) + i, a.pool + u64(id) * PAGE_BYTES + i);
       commit_copies();
     };
 #pragma unroll
@@ -103,6 +89,12 @@ struct Team {
 
     for (int page = first; page < end; ++page) {
       await_copies<STAGES - 2>();
+      for (int i = threadIdx.x * 16; FP8_CACHE && i < PAGE_BYTES; i += TEAMS * 128 * 16) {
+        const uint4 bytes = *reinterpret_cast<const uint4*>(fetched(page) + i);
+        uint4* to = reinterpret_cast<uint4*>(widened(page) + 2 * i);
+        to[0] = make_uint4(from_fp8(bytes.x << 8), from_fp8(bytes.x), from_fp8(bytes.y << 8), from_fp8(bytes.y));
+        to[1] = make_uint4(from_fp8(bytes.z << 8), from_fp8(bytes.z), from_fp8(bytes.w << 8), from_fp8(bytes.w));
+      }
       __syncthreads();
       fetch(page + STAGES - 1, coming);
       coming = page_id(page + STAGES);
@@ -144,7 +136,7 @@ struct Team {
   DEVICE void write(const Arguments& a, const Query (&queries)[2], float* partials) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = warp_reduce<4>(softmax.total[half], Sum()), inverse = __fdividef(1.0f, total);
+      const float total = warp_reduce<4>(softmax.total[half], Sum()) / a.cache_scale, inverse = __fdividef(1.0f, total);
       if (!queries[half].present) continue;
       float* partial = partials + queries[half].head * PARTIAL;
       element* finished = a.absorbed + (u64(queries[half].row) * HEADS + queries[half].head) * LATENT;

@@ -29,6 +29,21 @@ DEVICE u32 tile_offset(u32 row, u32 chunk) {
 // A masked value is multiplied by zero, so an overflow left in a page would reach the page's next owner.
 DEVICE float finite(float x) { return fminf(fmaxf(x, -LARGEST_ELEMENT), LARGEST_ELEMENT); }
 
+// E4M3, to the nearest and saturating. Scaled by 2^-120, a float has its exponent, and its subnormals in the same places.
+DEVICE char to_fp8(float x) {
+  const u32 bits = __float_as_uint(fminf(fabsf(x), 448.0f) * 0x1p-120f);
+  return char(__float_as_uint(x) >> 24 & 0x80 | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20);
+}
+
+// Of the two odd bytes.
+DEVICE u32 from_fp8(u32 bytes) {
+  constexpr u32 SHIFT = BFLOAT16 ? 4 : 1, FACTOR = BFLOAT16 ? 0x7b807b80 : 0x5c005c00;  // 2^120, or 2^8
+  const u32 small = bytes & 0x80008000 | bytes >> SHIFT & 0x7f007f00 >> SHIFT;
+  u32 pair;
+  asm("fma.rn." ELEMENT_PTX "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(small), "r"(FACTOR), "r"(0x80008000));
+  return pair;
+}
+
 struct Softmax {
   float peak[2] = {-INFINITE, -INFINITE};  // already scaled, in base 2
   float total[2] = {};                     // this lane's share

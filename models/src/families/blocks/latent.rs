@@ -71,6 +71,7 @@ impl Latent {
             latent_norm: norm("self_attn.kv_a_layernorm", latent_size),
             expand: projection("kv_b_proj", [heads * (key_size + value_size), latent_size], Bias::Absent).weight,
             output: projection("o_proj", [hidden, heads * value_size], bias),
+            cache: crate::CacheType::Wide,
         }))
     }
 }
