@@ -5,6 +5,7 @@ import contextlib
 import re
 import statistics
 import subprocess
+import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ COUNTERS = ("experts_used", "expert_layer_passes", "accepted_draft_tokens", "dra
 @contextlib.contextmanager
 def busy_shares() -> Iterator[list[float]]:
     """Afterwards, the driver's samples of the share of time in which a kernel ran."""
+    # A sample looks back up to a second, so the last workload would pass for the start of this one.
+    time.sleep(1)
     samples: list[float] = []
     command = "nvidia-smi --id=0 --query-gpu=utilization.gpu --format=csv,noheader,nounits --loop-ms=100"
     with subprocess.Popen(command.split(), stdout=subprocess.PIPE, text=True) as sampler:
@@ -41,7 +44,7 @@ def report(url: str, workload: str, flags: list[str]) -> None:
     with busy_shares() as samples:
         figures = bench(url, "--vocab-size", "128000", "--workload", workload, *flags)[workload]
     used, steps, accepted, drafted = (after - earlier for after, earlier in zip(totals(url), before, strict=True))
-    runs = ", ".join(f"{time:.1f}" for time in figures["runs_wall_ms"])
+    runs = ", ".join(f"{wall:.1f}" for wall in figures["runs_wall_ms"])
     line = f"{workload}: {figures['output_tokens_per_second']:.1f} tokens/s, {figures['wall_ms']:.1f} ms (of {runs})"
     if workload == "mixed":
         # A sample covers the moments before it, so those at either end also cover time outside the runs.
