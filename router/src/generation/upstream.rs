@@ -227,12 +227,14 @@ impl Sequence {
         Ok(())
     }
 
-    /// Tokens that come together share the time since the last.
+    /// Tokens that come together share the time since the last. Those that come with the first took no time.
     fn note_tokens(&mut self, count: usize) {
         let now = Instant::now();
-        if let Some(last) = self.last_token_at.replace(now) {
-            self.pool.metrics.inter_token_time.observe_shares(now - last, count as u64);
-        }
+        let (time, gaps) = match self.last_token_at.replace(now) {
+            Some(last) => (now - last, count),
+            None => (Duration::ZERO, count.saturating_sub(1)),
+        };
+        self.pool.metrics.inter_token_time.observe_shares(time, gaps as u64);
         if self.losses > 0 {
             self.losses = 0;
             self.pool.metrics.resume_pause.observe(now - self.first_lost_at);

@@ -4,6 +4,7 @@ mod answers;
 mod failures;
 mod grpc;
 mod manual;
+mod metrics;
 mod models;
 mod refusals;
 mod responses;
