@@ -32,7 +32,7 @@ fn metrics_named_in(text: &str) -> BTreeSet<&str> {
 #[tokio::test]
 async fn every_token_step_and_second_is_counted_once() {
     let started = Instant::now();
-    let server = Server::of("llama", "--tp 2 --pp 2").await;
+    let server = Server::start(&Checkpoint::with_long_context(), "--tp 2 --pp 2").await;
     for _ in 0..2 {
         server.choice(json!({"prompt": vec![7; 40], "max_tokens": 10, "ignore_eos": true})).await;
     }
@@ -58,10 +58,7 @@ async fn every_token_step_and_second_is_counted_once() {
     let (queue, first) = (seconds("queue_seconds_sum", "").await, seconds("router_first_token_seconds_sum", "").await);
     let (gaps, total) =
         (seconds("router_inter_token_seconds_sum", "").await, seconds("router_request_seconds_sum", "").await);
-    assert!(
-        0.0 < queue && queue < first && first < total && 0.0 < gaps && gaps < total,
-        "{queue} {first} {gaps} {total}"
-    );
+    assert!(0.0 < queue && queue < first && first < total && gaps < total, "{queue} {first} {gaps} {total}");
     for rank in [r#"stage="0",rank="1""#, r#"stage="1",rank="0""#] {
         eventually("the rank has idled", async || seconds("stage_idle_seconds_total", rank).await > 1.0).await;
         let (busy, idle) =
@@ -70,6 +67,10 @@ async fn every_token_step_and_second_is_counted_once() {
         assert!(0.0 < collective && collective < busy, "{collective} {busy}");
         assert!(busy + idle < started.elapsed().as_secs_f64(), "{busy} {idle}");
     }
+
+    // A short answer may reach a busy router all at once, with no time between its tokens. An endless one cannot.
+    let _stream = server.endless_stream().await;
+    eventually("gaps take time", async || seconds("router_inter_token_seconds_sum", "").await > gaps).await;
 }
 
 #[tokio::test]
