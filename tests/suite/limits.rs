@@ -1,14 +1,21 @@
 //! Each limit at ten times its value, against a server whose memory is capped. `--nocapture` shows the times.
 
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::iter;
 use std::time::{Duration, Instant};
 
+use axum::body::{Body, Bytes};
+use axum::http::Request;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use flotilla_proto::v1;
+use flotilla_proto::v1::inference_server::SERVICE_NAME;
 use flotilla_tests::{CHAT, COMPLETIONS, Checkpoint, Reply, Server, in_time, merged};
+use futures::stream;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
+use tonic::{client::GrpcService, transport::Endpoint};
 
 const SECOND: Duration = Duration::from_secs(1);
 const MIB: usize = 1 << 20;
@@ -66,6 +73,19 @@ async fn upload(
     (status, connection)
 }
 
+/// Sends so many mebibytes of zeros as one gRPC message. A generated client would first encode it whole, which takes far
+/// longer than the refusal.
+async fn upload_message(server: &Server, mebibytes: usize) -> tonic::Status {
+    let prefix = Bytes::from([&[0][..], &((mebibytes * MIB) as u32).to_be_bytes()].concat());
+    let chunks = iter::once(prefix).chain(iter::repeat_n(Bytes::from(vec![0; MIB]), mebibytes));
+    let body = tonic::body::Body::new(Body::from_stream(stream::iter(chunks.map(Ok::<_, Infallible>))));
+    let request = Request::post(format!("/{SERVICE_NAME}/Tokenize")).header("content-type", "application/grpc");
+    let mut channel = Endpoint::new(format!("http://{}", server.grpc_address)).unwrap().connect().await.unwrap();
+    poll_fn(|context| channel.poll_ready(context)).await.unwrap();
+    let response = channel.call(request.body(body).unwrap()).await.unwrap();
+    tonic::Status::from_header_map(response.headers()).expect("the message was not refused")
+}
+
 /// A PNG's signature and header, which claim a square of this side.
 fn png_header(side: u32) -> String {
     let chunk = |content: &[u8]| {
@@ -109,10 +129,8 @@ async fn one_request_far_past_a_limit_is_refused_at_once() {
         let send = || in_time(what, upload(&server, length, 10 * BODY_BYTES / MIB, 60 * SECOND));
         assert_quick(what, async || assert_eq!(send().await.0, Some(413))).await;
     }
-    let mut client = crate::grpc::connect(&server).await;
     assert_quick("gRPC message", async || {
-        let prompt = Some(String::from_utf8(vec![0; 10 * BODY_BYTES]).unwrap());
-        let refusal = client.tokenize(v1::TokenizeRequest { prompt, ..Default::default() }).await.unwrap_err();
+        let refusal = in_time("gRPC message", upload_message(&server, 10 * BODY_BYTES / MIB)).await;
         assert_eq!(refusal.code(), tonic::Code::OutOfRange, "{refusal}");
     })
     .await;
