@@ -39,6 +39,10 @@ pub use weights::Tensor;
 /// How long anything may take before it counts as a hang. Generous, so that a busy machine fails no test.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
+/// Sequences that are sent together may still miss each other on a busy machine. A test that needs them to overlap
+/// sends them up to this many times.
+const OVERLAP_TRIES: usize = 10;
+
 /// Polls until `condition` holds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let start = Instant::now();

@@ -1,6 +1,6 @@
 //! Reads a process's `/metrics`.
 
-use crate::{Api, eventually};
+use crate::{Api, OVERLAP_TRIES, eventually};
 
 impl Api {
     /// The sum of a metric over the series whose labels contain `label`. `None` if there is no such series.
@@ -27,6 +27,18 @@ impl Api {
         for name in ["flotilla_requests_waiting", "flotilla_requests_running", "flotilla_kv_pages_used"] {
             self.await_metric(name, 0.0).await;
         }
+    }
+
+    /// Repeats `load`, which is given the number of the try, until it causes a preemption. Returns what that try gave.
+    pub async fn with_preemption<T>(&self, what: &str, mut load: impl AsyncFnMut(usize) -> T) -> T {
+        let before = self.metric("flotilla_preemptions_total").await;
+        for attempt in 0..OVERLAP_TRIES {
+            let outcome = load(attempt).await;
+            if self.metric("flotilla_preemptions_total").await > before {
+                return outcome;
+            }
+        }
+        panic!("{what}: nothing was preempted");
     }
 
     /// The sequences that this router has sent again after they lost their replica.

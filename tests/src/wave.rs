@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::task::JoinHandle;
 
-use crate::{Api, Choice, Server, TOLERANCE, eventually, merged};
+use crate::{Api, Choice, OVERLAP_TRIES, Server, TOLERANCE, eventually, merged};
 
 pub const STREAMS: usize = 32;
 /// The choices of all the streams.
@@ -180,17 +180,25 @@ impl Wave {
 
     async fn start_of_until(fixture: &'static str, api: &Api, under_way: usize) -> Self {
         undisturbed(fixture).await;
-        let wave = Self { fixture, ..Self::open(api).await };
-        wave.await_under_way(under_way).await;
-        wave
+        for _ in 0..OVERLAP_TRIES {
+            let wave = Self { fixture, ..Self::open(api).await };
+            if wave.gets_under_way(under_way).await {
+                return wave;
+            }
+            wave.finish().await;
+        }
+        panic!("in every wave, a stream ended before the others were under way");
     }
 
     pub async fn await_under_way(&self, streams: usize) {
-        eventually("the streams are under way", async || {
-            assert_eq!(self.in_flight(), STREAMS, "a stream ended before the others were under way");
-            self.streams.iter().filter(|stream| stream.is_under_way()).count() >= streams
-        })
-        .await;
+        assert!(self.gets_under_way(streams).await, "a stream ended before the others were under way");
+    }
+
+    /// False if a stream ends first.
+    async fn gets_under_way(&self, streams: usize) -> bool {
+        let under_way = || self.streams.iter().filter(|stream| stream.is_under_way()).count();
+        eventually("the streams are under way", async || self.in_flight() < STREAMS || under_way() >= streams).await;
+        self.in_flight() == STREAMS
     }
 
     /// Returns as soon as the streams are accepted.

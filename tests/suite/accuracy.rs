@@ -121,17 +121,18 @@ async fn after_preemption(server: &Server, case: &Case, pool_pages: usize) {
     // A rival is admitted on two pages, and grows to four.
     let rivals = ((pool_pages - prompt.len().div_ceil(PAGE_TOKENS)) / 2).min(pool_pages.div_ceil(4));
     let prompts: Vec<Vec<u32>> = (0..rivals as u32).map(|token| vec![token]).chain([prompt.into()]).collect();
-    let request = case.completion(json!({
-        "prompt": prompts,
-        "forced_token_ids": forced,
-        "max_tokens": FORCED_TOKENS + case.greedy.len(),
-        "prompt_logprobs": 0,
-        "cache_salt": case.name,
-    }));
+    let request = |attempt| {
+        case.completion(json!({
+            "prompt": prompts,
+            "forced_token_ids": forced,
+            "max_tokens": FORCED_TOKENS + case.greedy.len(),
+            "prompt_logprobs": 0,
+            "cache_salt": format!("{} {attempt}", case.name),
+        }))
+    };
 
-    let before = server.metric("flotilla_preemptions_total").await;
-    let mut choice = server.choices(request).await.pop().unwrap();
-    assert!(server.metric("flotilla_preemptions_total").await > before, "{}: nothing was preempted", case.name);
+    let ask = async |attempt| server.choices(request(attempt)).await;
+    let mut choice = server.with_preemption(&case.name, ask).await.pop().unwrap();
     assert_eq!(choice.text, server.detokenize(&choice.ids).await);
 
     // Count the forced tokens as prompt again.

@@ -79,8 +79,8 @@ async fn saved_states_keep_to_their_budget() {
 async fn choices_share_their_prompt_and_survive_preemption() {
     let server = Server::of(FIXTURE, "--kv-pages 16").await;
     let request = merged(after_shared(1), json!({"max_tokens": 80, "forced_token_ids": tokens(5, 80)}));
-    let choices = server.choices(merged(request.clone(), json!({"n": 4}))).await;
-    assert!(server.metric("flotilla_preemptions_total").await > 0.0);
+    let ask = async |_| server.choices(merged(request.clone(), json!({"n": 4}))).await;
+    let choices = server.with_preemption("four choices", ask).await;
     assert!(server.metric("flotilla_cached_tokens_total").await >= 3.0 * 96.0);
     join_all(choices.iter().map(|choice| assert_as_cold(&server, &request, choice))).await;
 }

@@ -46,10 +46,14 @@ async fn check(target: &str, drafter: &str, layouts: &[&str]) {
     let requests = requests(&Reference::of(target).case("tokens_7"));
     for layout in layouts {
         let server = pair.serve(layout).await;
-        compare(&plain, &server, &requests).await;
+        if layout.contains("--kv-pages") {
+            server.with_preemption(layout, async |_| compare(&plain, &server, &requests).await).await;
+        } else {
+            compare(&plain, &server, &requests).await;
+            assert_eq!(server.metric("flotilla_preemptions_total").await, 0.0, "{layout}");
+        }
         let [_, drafted, accepted] = counts(&server).await;
         assert!(accepted > 0.0 && drafted > accepted, "{layout}: {accepted} of {drafted}");
-        assert_eq!(server.metric("flotilla_preemptions_total").await > 0.0, layout.contains("--kv-pages"), "{layout}");
     }
 }
 

@@ -44,10 +44,10 @@ async fn check_preempted(fixture: &str) {
     let request = case.chat(json!({"forced_token_ids": forced, "max_tokens": forced.len()}));
     let undisturbed = server.choice(request.clone()).await;
     assert_eq!(server.metric("flotilla_preemptions_total").await, 0.0);
-    for choice in server.choices(merged(request, json!({"n": 4}))).await {
+    let ask = async |_| server.choices(merged(request.clone(), json!({"n": 4}))).await;
+    for choice in server.with_preemption(fixture, ask).await {
         assert_alike(&choice, &undisturbed, "after preemption");
     }
-    assert!(server.metric("flotilla_preemptions_total").await > 0.0);
 }
 
 /// The router has only the files by then, and decodes them again.
